@@ -1,0 +1,77 @@
+// How a layer would run on a device. Planning is pure: it needs no GPU and launches nothing.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "moesaic/quantize.h"
+#include "moesaic/tensor.h"
+
+namespace moesaic {
+
+enum class Activation : uint8_t { kSwiglu };
+
+enum class Engine : uint8_t { kCpu, kMma, kWgmma };
+
+// What an expert layer computes.
+struct MoeConfig {
+  Format format = Format::kNvfp4;
+  int64_t hidden = 0;
+  int64_t intermediate = 0;
+  int64_t num_experts = 0;
+  Activation activation = Activation::kSwiglu;
+  DType dtype = DType::kBf16;  // Of the tokens and the output.
+};
+
+struct Batch {
+  int64_t num_tokens = 0;
+  int64_t top_k = 0;
+};
+
+// Choices that are otherwise the planner's.
+struct PlanOptions {
+  std::optional<Engine> engine{};
+  std::optional<int64_t> max_sms{};
+};
+
+// All that planning knows of a device.
+struct DeviceSpec {
+  std::string name{};
+  DeviceType type = DeviceType::kCpu;
+  int architecture = 0;  // Compute capability times ten: 90 for Hopper.
+  int num_sms = 0;       // On a CPU, threads.
+  int shared_bytes = 0;  // The most that one block may have.
+};
+
+// A device of this machine.
+DeviceSpec describe(Device device);
+
+// A GPU that need not be present: h100, h200, b200, rtx-pro-6000, rtx-5090 or dgx-spark.
+DeviceSpec describe(std::string_view gpu_name);
+
+struct TileShape {
+  int weight_rows = 0;
+  int tokens = 0;
+  int k = 0;
+};
+
+// The values may change with each release.
+struct Plan {
+  Engine engine = Engine::kCpu;
+  TileShape tile{};  // Of the first GEMM, under even routing.
+  int stages = 0;
+  int shared_bytes = 0;
+  int num_blocks = 0;           // On a CPU, threads.
+  int64_t workspace_bytes = 0;  // Suffices for every smaller batch too.
+};
+
+// Why the layer cannot run there, or nothing if it can.
+std::optional<std::string> why_unsupported(const MoeConfig& config, Batch batch, const DeviceSpec& device,
+                                           const PlanOptions& options = {});
+
+// Throws std::invalid_argument where why_unsupported() has a reason.
+Plan plan(const MoeConfig& config, Batch batch, const DeviceSpec& device, const PlanOptions& options = {});
+
+}  // namespace moesaic

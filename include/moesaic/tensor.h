@@ -1,0 +1,33 @@
+// Views of memory that the caller owns, after the manner of DLPack.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+namespace moesaic {
+
+enum class DType : uint8_t { kUint8, kFloat8E4m3, kBf16, kFp16, kFp32, kFp64, kInt32, kInt64 };
+
+enum class DeviceType : uint8_t { kCpu, kCuda };
+
+struct Device {
+  DeviceType type = DeviceType::kCpu;
+  int index = 0;
+  bool operator==(const Device&) const = default;
+};
+
+// A cudaStream_t. Null is the default stream, and the CPU ignores it.
+using Stream = void*;
+
+struct TensorView {
+  static constexpr int kMaxDims = 4;
+
+  void* data = nullptr;
+  DType dtype = DType::kUint8;
+  Device device{};
+  int ndim = 0;
+  std::array<int64_t, kMaxDims> shape{};
+  std::array<int64_t, kMaxDims> strides{};  // In elements.
+};
+
+}  // namespace moesaic

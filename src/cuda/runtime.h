@@ -1,0 +1,37 @@
+// The few habits that all our uses of the CUDA runtime share.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <stdexcept>
+
+#include "common/message.h"
+
+namespace moesaic::gpu {
+
+// `action` completes "CUDA failed to ...".
+inline void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Reported here, so not again by a later call.
+  throw std::runtime_error(message("CUDA failed to ", action, ": ", cudaGetErrorString(status), "."));
+}
+
+// Makes a device current for a scope.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device_idx) : device_idx_(device_idx) {
+    check(cudaGetDevice(&previous_idx_), "find the current device");
+    if (previous_idx_ != device_idx_) check(cudaSetDevice(device_idx_), "select the device");
+  }
+  ~DeviceGuard() {
+    if (previous_idx_ != device_idx_) cudaSetDevice(previous_idx_);
+  }
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+
+ private:
+  int device_idx_;
+  int previous_idx_ = 0;
+};
+
+}  // namespace moesaic::gpu
