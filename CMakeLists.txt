@@ -1,0 +1,50 @@
+cmake_minimum_required(VERSION 3.25)
+
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(moesaic VERSION ${version} LANGUAGES CXX)
+
+set(MOESAIC_CUDA_ARCHITECTURES "auto" CACHE STRING "auto, native, all, none, or a list of 90a, 100f and 120f")
+option(MOESAIC_BUILD_PYTHON "Build the library that the Python package loads" ${SKBUILD})
+option(MOESAIC_BUILD_TESTS "Build the C++ tests, which need GoogleTest" OFF)
+option(MOESAIC_WARNINGS_AS_ERRORS "Fail on any compiler warning" OFF)
+
+if(PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+  if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+  endif()
+endif()
+
+include(GNUInstallDirs)
+include(cmake/Cuda.cmake)
+include(cmake/Compiler.cmake)
+configure_file(src/common/build_info.h.in generated/common/build_info.h @ONLY)
+
+file(GLOB host_sources CONFIGURE_DEPENDS src/api/*.cpp src/format/*.cpp src/plan/*.cpp src/reference/*.cpp)
+add_library(moesaic STATIC ${host_sources})
+add_library(moesaic::moesaic ALIAS moesaic)
+moesaic_configure_target(moesaic)
+target_compile_features(moesaic PUBLIC cxx_std_20)
+target_include_directories(moesaic PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+add_subdirectory(src/cpu)
+
+if(MOESAIC_WITH_CUDA)
+  file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS src/cuda/*.cpp src/cuda/*.cu)
+  target_sources(moesaic PRIVATE ${cuda_sources})
+endif()
+
+if(MOESAIC_BUILD_PYTHON)
+  include(cmake/Bindings.cmake)
+  add_subdirectory(src/bench)
+endif()
+
+if(NOT SKBUILD)
+  include(cmake/Install.cmake)
+endif()
+
+if(MOESAIC_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
