@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/call.h"
+#include "cpu/instruction_set.h"
 #include "format/layout.h"
 #include "moesaic/plan.h"
 
@@ -13,6 +14,15 @@ DeviceSpec describe();
 // Pure. The workspace is bounded, does not shrink as the batch grows, and starts aligned.
 Plan plan(const ExpertLayout& layout, Batch batch, const DeviceSpec& device);
 
-void run_moe(const ExpertLayout& layout, const MoeCall& call);
+// As many as OpenMP would give a parallel region here, or one without OpenMP.
+int max_threads();
+
+// Choices that are otherwise the machine's.
+struct RunOptions {
+  const InstructionSet* instruction_set = &supported_instruction_sets().back();
+  int num_threads = max_threads();
+};
+
+void run_moe(const ExpertLayout& layout, const MoeCall& call, const RunOptions& options = {});
 
 }  // namespace moesaic::cpu

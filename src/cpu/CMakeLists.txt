@@ -1,0 +1,15 @@
+target_sources(moesaic PRIVATE instruction_set.cpp moe.cpp routing.cpp workspace.cpp)
+
+# The main loop is optimised in every build type, so that whatever it calls is inlined: the linker
+# might give baseline code an out-of-line copy that was compiled for a wider instruction set.
+function(moesaic_add_main_loop source)
+  target_sources(moesaic PRIVATE ${source})
+  set(options -O3 -finline-functions -ffp-contract=fast ${ARGN})
+  set_source_files_properties(${source} TARGET_DIRECTORY moesaic PROPERTIES COMPILE_OPTIONS "${options}")
+endfunction()
+
+moesaic_add_main_loop(strip_baseline.cpp)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  moesaic_add_main_loop(strip_avx2.cpp -mavx2 -mfma)
+  moesaic_add_main_loop(strip_avx512.cpp -mavx512f -mavx512bw -mfma)
+endif()

@@ -1,0 +1,24 @@
+#include "cpu/instruction_set.h"
+
+#include <array>
+
+namespace moesaic::cpu {
+
+std::span<const InstructionSet> supported_instruction_sets() {
+#ifdef __x86_64__
+  static constexpr std::array kSets = {InstructionSet{"SSE2", multiply_strip_baseline},
+                                       InstructionSet{"AVX2", multiply_strip_avx2},
+                                       InstructionSet{"AVX-512", multiply_strip_avx512}};
+  __builtin_cpu_init();  // A static constructor may call us before the compiler's own has run.
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return std::span(kSets).first(1);
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw"))
+    return std::span(kSets).first(2);
+#elif defined(__aarch64__)
+  static constexpr std::array kSets = {InstructionSet{"NEON", multiply_strip_baseline}};
+#else
+  static constexpr std::array kSets = {InstructionSet{"generic", multiply_strip_baseline}};
+#endif
+  return kSets;
+}
+
+}  // namespace moesaic::cpu
