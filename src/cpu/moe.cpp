@@ -28,9 +28,15 @@
 namespace moesaic::cpu {
 namespace {
 
-// One token at Qwen3-30B's shape makes 192 and 256 tasks of this size, enough for dozens of threads.
-constexpr int kTaskStrips = 4;
 constexpr int kSumColumns = 256;
+
+// A task is a run of strips for one tile. A long run keeps the prefetches flowing and the tile's rows in
+// cache, while short ones let the threads finish together.
+int strips_per_task(const GemmLayout& gemm, int64_t num_tiles, int num_threads) {
+  constexpr int64_t kTasksPerThread = 16, kMaxStrips = 16;
+  const int64_t num_strips = num_tiles * (gemm.num_rows / kStripRows);
+  return static_cast<int>(std::clamp<int64_t>(num_strips / (kTasksPerThread * num_threads), 1, kMaxStrips));
+}
 
 float swiglu(float gate, float up) { return gate / (1 + std::exp(-gate)) * up; }
 
@@ -58,10 +64,10 @@ MoeCall slice_tokens(MoeCall call, int64_t first_token, int num_tokens) {
 // Every thread of the team calls each step, and a step ends when all have finished it.
 class Chunk {
  public:
-  Chunk(const ExpertLayout& layout, const MoeCall& call, const InstructionSet& instruction_set)
+  Chunk(const ExpertLayout& layout, const MoeCall& call, const RunOptions& options)
       : layout_(layout),
         call_(call),
-        instruction_set_(instruction_set),
+        options_(options),
         workspace_(divide_workspace(call.workspace, layout, {call.num_tokens, call.top_k})),
         tiles_(route(call, layout.num_experts, workspace_.sorted_pairs, workspace_.tiles)) {}
 
@@ -115,27 +121,34 @@ class Chunk {
   // at a time. Tiles differ in size and cores in speed, so threads claim tasks as they go.
   void multiply(const GemmLayout& gemm, const auto& input, const auto& finish) const {
     const int num_strips = gemm.num_rows / kStripRows;
+    const int task_strips = strips_per_task(gemm, std::ssize(tiles_), options_.num_threads);
 #pragma omp for collapse(2) schedule(dynamic)
     for (size_t tile_idx = 0; tile_idx < tiles_.size(); ++tile_idx) {
-      for (int first_strip = 0; first_strip < num_strips; first_strip += kTaskStrips) {
-        const Tile& tile = tiles_[tile_idx];
-        const std::byte* expert = call_.packed + tile.expert_idx * layout_.expert_bytes;
-        const int* pairs = workspace_.sorted_pairs + tile.first_pair;
-        std::array<const float*, kMaxTileTokens> rows;
-        std::transform(pairs, pairs + tile.num_pairs, rows.begin(), input);
-
-        for (int strip = first_strip; strip < std::min(first_strip + kTaskStrips, num_strips); ++strip) {
-          std::array<StripSums, kMaxTileTokens> sums;
-          instruction_set_.multiply_strip(
-              {.atoms = expert + gemm.atom_offset(strip, 0, layout_.atom_bytes),
-               .num_atoms = gemm.num_atoms,
-               .scales = *reinterpret_cast<const RowScales*>(expert + gemm.scales_offset),
-               .num_tokens = tile.num_pairs,
-               .tokens = rows.data(),
-               .sums = sums.data()});
-          for (int idx = 0; idx < tile.num_pairs; ++idx) finish(pairs[idx], strip * kStripRows, sums[idx]);
-        }
+      for (int strip_idx = 0; strip_idx < num_strips; strip_idx += task_strips) {
+        run_task(gemm, tiles_[tile_idx], strip_idx, std::min(strip_idx + task_strips, num_strips), input,
+                 finish);
       }
+    }
+  }
+
+  void run_task(const GemmLayout& gemm, const Tile& tile, int first_strip, int end_strip, const auto& input,
+                const auto& finish) const {
+    const std::byte* expert = call_.packed + tile.expert_idx * layout_.expert_bytes;
+    const int* pairs = workspace_.sorted_pairs + tile.first_pair;
+    std::array<const float*, kMaxTileTokens> rows;
+    std::transform(pairs, pairs + tile.num_pairs, rows.begin(), input);
+
+    std::array<StripSums, kMaxTileTokens> sums;
+    for (int strip_idx = first_strip; strip_idx < end_strip; ++strip_idx) {
+      options_.instruction_set->multiply_strip({
+          .atoms = expert + gemm.atom_offset(strip_idx, 0, layout_.atom_bytes),
+          .num_atoms = gemm.num_atoms,
+          .scales = *reinterpret_cast<const RowScales*>(expert + gemm.scales_offset),
+          .num_tokens = tile.num_pairs,
+          .tokens = rows.data(),
+          .sums = sums.data(),
+      });
+      for (int idx = 0; idx < tile.num_pairs; ++idx) finish(pairs[idx], strip_idx * kStripRows, sums[idx]);
     }
   }
 
@@ -154,7 +167,7 @@ class Chunk {
 
   const ExpertLayout& layout_;
   const MoeCall call_;
-  const InstructionSet& instruction_set_;
+  const RunOptions& options_;
   const Workspace workspace_;
   const std::span<const Tile> tiles_;
 };
@@ -178,7 +191,7 @@ DeviceSpec describe() {
 Plan plan(const ExpertLayout& layout, Batch batch, const DeviceSpec& device) {
   const int64_t expert_tokens = ceil_div(batch.num_tokens * batch.top_k, layout.num_experts);
   return {.engine = Engine::kCpu,
-          .tile = {.weight_rows = kTaskStrips * kStripRows,
+          .tile = {.weight_rows = kStripRows,
                    .tokens = static_cast<int>(std::clamp<int64_t>(expert_tokens, 1, kMaxTileTokens)),
                    .k = kAtomK},
           .stages = 1,
@@ -190,7 +203,7 @@ void run_moe(const ExpertLayout& layout, const MoeCall& call, const RunOptions& 
   const int max_tokens = chunk_tokens(layout, {call.num_tokens, call.top_k});
   for (int64_t first_token = 0; first_token < call.num_tokens; first_token += max_tokens) {
     const int num_tokens = static_cast<int>(std::min<int64_t>(max_tokens, call.num_tokens - first_token));
-    const Chunk chunk(layout, slice_tokens(call, first_token, num_tokens), *options.instruction_set);
+    const Chunk chunk(layout, slice_tokens(call, first_token, num_tokens), options);
 #pragma omp parallel num_threads(options.num_threads)
     {
       chunk.stage();

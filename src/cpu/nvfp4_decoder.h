@@ -44,7 +44,7 @@ class Nvfp4Decoder {
     }
   }
 
-  // The code for 0.5 unpacks to a subnormal, which an Intel core multiplies some hundred times slower.
+  // The code for 0.5 unpacks to a subnormal, which an Intel core multiplies very slowly.
   // Doubling makes it normal, and on the bits that is adding min(magnitude, 0x80):
   //   value       0   0.5   1     1.5   ...  6
   //   unpacked    0   0x40  0x80  0xC0       0x1C0

@@ -39,7 +39,7 @@ class StripLoop {
   using Atom = typename Decoder::Atom;
   using PartialSums = Floats[kStripRows];
 
-  static constexpr int kMaxDirectTokens = 4;
+  static constexpr int kMaxDirectTokens = 3;
   static constexpr int kAtomVectors = kAtomK / kLanes;  // In one row.
   static constexpr int kPanelAtoms = 4;                 // 16 KiB: half of a small L1.
   // A block's sums, one vector of each of its tokens, and one of weights fill the registers.
