@@ -5,6 +5,9 @@ target_sources(moesaic PRIVATE instruction_set.cpp moe.cpp routing.cpp workspace
 function(moesaic_add_main_loop source)
   target_sources(moesaic PRIVATE ${source})
   set(options -O3 -finline-functions -ffp-contract=fast ${ARGN})
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    list(APPEND options -fno-schedule-insns)  # On Arm it hoists loads until the sums spill.
+  endif()
   set_source_files_properties(${source} TARGET_DIRECTORY moesaic PROPERTIES COMPILE_OPTIONS "${options}")
 endfunction()
 

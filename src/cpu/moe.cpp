@@ -32,10 +32,9 @@ constexpr int kSumColumns = 256;
 
 // A task is a run of strips for one tile. A long run keeps the prefetches flowing and the tile's rows in
 // cache, while short ones let the threads finish together.
-int strips_per_task(const GemmLayout& gemm, int64_t num_tiles, int num_threads) {
-  constexpr int64_t kTasksPerThread = 16, kMaxStrips = 16;
-  const int64_t num_strips = num_tiles * (gemm.num_rows / kStripRows);
-  return static_cast<int>(std::clamp<int64_t>(num_strips / (kTasksPerThread * num_threads), 1, kMaxStrips));
+int strips_per_task(int num_strips, int num_threads) {
+  constexpr int kTasksPerThread = 16, kMaxStrips = 16;
+  return std::clamp(num_strips / (kTasksPerThread * num_threads), 1, kMaxStrips);
 }
 
 float swiglu(float gate, float up) { return gate / (1 + std::exp(-gate)) * up; }
@@ -90,12 +89,16 @@ class Chunk {
     const auto input = [&](int pair) { return workspace_.tokens[pair / call_.top_k]; };
     multiply(layout_.fc1, input, [&](int pair, int first_row, const StripSums& sums) {
       float* activations = workspace_.activations[pair];
+      // A strip gives eight activations, and staging permutes every aligned eight alike.
       float* first = activations + staged_index(first_row / 2);
-      for (int idx = 0; idx < kRowPairs; ++idx)
+      for (int idx = 0; idx < kRowPairs; ++idx) {
         first[staged_index(idx)] = swiglu(sums[2 * idx], sums[2 * idx + 1]);
+      }
       if (first_row + kStripRows < layout_.fc1.num_rows) return;
-      for (int k = layout_.intermediate; k < workspace_.activations.width; ++k)
+      // The last strip clears the padding: its weights are zero, but zero times NaN is not.
+      for (int k = layout_.intermediate; k < workspace_.activations.width; ++k) {
         activations[staged_index(k)] = 0;
+      }
     });
   }
 
@@ -121,13 +124,14 @@ class Chunk {
   // at a time. Tiles differ in size and cores in speed, so threads claim tasks as they go.
   void multiply(const GemmLayout& gemm, const auto& input, const auto& finish) const {
     const int num_strips = gemm.num_rows / kStripRows;
-    const int task_strips = strips_per_task(gemm, std::ssize(tiles_), options_.num_threads);
-#pragma omp for collapse(2) schedule(dynamic)
-    for (size_t tile_idx = 0; tile_idx < tiles_.size(); ++tile_idx) {
-      for (int strip_idx = 0; strip_idx < num_strips; strip_idx += task_strips) {
-        run_task(gemm, tiles_[tile_idx], strip_idx, std::min(strip_idx + task_strips, num_strips), input,
-                 finish);
-      }
+    const int num_tiles = static_cast<int>(tiles_.size());
+    const int task_strips = strips_per_task(num_tiles * num_strips, options_.num_threads);
+    const int tile_tasks = ceil_div(num_strips, task_strips);
+#pragma omp for schedule(dynamic)
+    for (int task_idx = 0; task_idx < num_tiles * tile_tasks; ++task_idx) {
+      const int first_strip = task_idx % tile_tasks * task_strips;
+      const int end_strip = std::min(first_strip + task_strips, num_strips);
+      run_task(gemm, tiles_[task_idx / tile_tasks], first_strip, end_strip, input, finish);
     }
   }
 

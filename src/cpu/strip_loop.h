@@ -96,7 +96,7 @@ class StripLoop {
   static void multiply_by_panels(const StripProduct& product, PartialSums* partials) {
     Panel panel;
     for (int first_atom = 0; first_atom < product.num_atoms; first_atom += kPanelAtoms) {
-      const int num_atoms = std::min(product.num_atoms - first_atom, +kPanelAtoms);
+      const int num_atoms = std::min(product.num_atoms - first_atom, kPanelAtoms);
       decode_panel(reinterpret_cast<const Atom*>(product.atoms) + first_atom, num_atoms, panel);
       for (int token = 0; token < product.num_tokens; token += kBlockTokens) {
         with_width<kBlockTokens>(product.num_tokens - token, [&]<int kTokens>() {
@@ -146,24 +146,24 @@ class StripLoop {
     }
   }
 
-  // The partial sums of some rows and tokens, while they are in registers.
+  // The partial sums of some rows and tokens, while they are in registers, which a call would end.
   template <int kRows, int kTokens>
   class Block {
    public:
-    Block(const PartialSums* partials, int first_row) {
+    [[gnu::always_inline]] Block(const PartialSums* partials, int first_row) {
       for_each([&](int token, int row) { sums_[token][row] = partials[token][first_row + row]; });
     }
-    void add(const Floats* weights, const float* const* tokens, int64_t offset) {
+    [[gnu::always_inline]] void add(const Floats* weights, const float* const* tokens, int64_t offset) {
       for_each([&](int token, int row) {
         sums_[token][row] += weights[row] * load<Floats>(tokens[token] + offset);
       });
     }
-    void store(PartialSums* partials, int first_row) const {
+    [[gnu::always_inline]] void store(PartialSums* partials, int first_row) const {
       for_each([&](int token, int row) { partials[token][first_row + row] = sums_[token][row]; });
     }
 
    private:
-    static void for_each(const auto& body) {
+    [[gnu::always_inline]] static void for_each(const auto& body) {
 #pragma GCC unroll 32
       for (int idx = 0; idx < kRows * kTokens; ++idx) body(idx % kTokens, idx / kTokens);
     }
