@@ -5,7 +5,7 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(moesaic VERSION ${version} LANGUAGES CXX)
 
 set(MOESAIC_CUDA_ARCHITECTURES "auto" CACHE STRING "auto, native, all, none, or a list of 90a, 100f and 120f")
-option(MOESAIC_BUILD_PYTHON "Build the library that the Python package loads" ${SKBUILD})
+option(MOESAIC_BUILD_PYTHON "Build the library that the Python package loads" OFF)
 option(MOESAIC_BUILD_TESTS "Build the C++ tests, which need GoogleTest" OFF)
 option(MOESAIC_WARNINGS_AS_ERRORS "Fail on any compiler warning" OFF)
 
@@ -40,9 +40,7 @@ if(MOESAIC_BUILD_PYTHON)
   add_subdirectory(src/bench)
 endif()
 
-if(NOT SKBUILD)
-  include(cmake/Install.cmake)
-endif()
+include(cmake/Install.cmake)
 
 if(MOESAIC_BUILD_TESTS)
   enable_testing()

@@ -6,6 +6,7 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m tvm_ffi.config --cmakedir
 if(NOT status EQUAL 0)
   message(FATAL_ERROR "${Python_EXECUTABLE} lacks apache-tvm-ffi. Install it there, or set Python_EXECUTABLE.")
 endif()
+set(CMAKE_CUDA_RUNTIME_LIBRARY None)  # Or tvm-ffi would choose the shared one.
 find_package(tvm_ffi CONFIG REQUIRED)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
@@ -19,6 +20,4 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   target_link_options(moesaic_ffi PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
 endif()
 
-if(SKBUILD)
-  install(TARGETS moesaic_ffi LIBRARY DESTINATION moesaic)
-endif()
+install(TARGETS moesaic_ffi LIBRARY DESTINATION moesaic COMPONENT python EXCLUDE_FROM_ALL)

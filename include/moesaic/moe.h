@@ -36,6 +36,7 @@ class Moe {
   [[nodiscard]] Plan plan(Batch batch) const;
 
   // Writes `out`, [T, H]. `workspace` has at least plan().workspace_bytes bytes, holding anything.
+  // `out` may be the very same view as `x`; otherwise it and `workspace` overlap no other argument.
   void run(const TensorView& packed, const MoeInputs& inputs, const TensorView& out,
            const TensorView& workspace, Stream stream = nullptr) const;
 

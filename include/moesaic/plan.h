@@ -45,7 +45,7 @@ struct DeviceSpec {
   int shared_bytes = 0;  // The most that one block may have.
 };
 
-// A device of this machine.
+// A device of this machine. Throws std::runtime_error, saying why, for a GPU that this build cannot use.
 DeviceSpec describe(Device device);
 
 // A GPU that need not be present: h100, h200, b200, rtx-pro-6000, rtx-5090 or dgx-spark.

@@ -15,7 +15,9 @@ struct QuantizedView {
   TensorView global_scale{};  // kFp32 []: multiplies on decoding.
 };
 
-// Quantises floating-point `weights`, [N, K] or [E, N, K], into `out`, by ModelOpt's rule.
+// Quantises floating-point `weights`, [N, K] or [E, N, K], into `out`, by ModelOpt's rule. K is a
+// multiple of 16. A matrix that holds NaN or infinity gets a global scale that is not finite, which
+// Moe::pack refuses. On a GPU this does not wait for `stream`, and neither does dequantize().
 void quantize(const TensorView& weights, const QuantizedView& out, Stream stream = nullptr);
 
 // Decodes `weights` into `out`, which is kFp32 and of their logical shape.

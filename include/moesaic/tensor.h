@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <initializer_list>
 
 namespace moesaic {
 
@@ -29,5 +30,8 @@ struct TensorView {
   std::array<int64_t, kMaxDims> shape{};
   std::array<int64_t, kMaxDims> strides{};  // In elements.
 };
+
+// A view of row-major elements with no gaps.
+TensorView contiguous(void* data, DType dtype, std::initializer_list<int64_t> shape, Device device = {});
 
 }  // namespace moesaic

@@ -1,4 +1,4 @@
-// The values of the small floating-point types.
+// The small floating-point types. Encoders round to nearest, ties to even, as CUDA's conversions do.
 #pragma once
 
 #include <bit>
@@ -7,11 +7,31 @@
 
 namespace moesaic {
 
+constexpr float kE2m1Max = 6.0F;
+constexpr float kE4m3Max = 448.0F;
+constexpr float kE4m3Min = 0x1p-9F;
+
+constexpr uint32_t magnitude_bits(float value) { return std::bit_cast<uint32_t>(value) & 0x7FFFFFFF; }
+constexpr float magnitude(float value) { return std::bit_cast<float>(magnitude_bits(value)); }
+constexpr uint32_t sign_bit(float value) { return std::bit_cast<uint32_t>(value) >> 31; }
+constexpr bool is_finite(float value) { return magnitude_bits(value) < 0x7F800000; }
+constexpr bool is_nan(float value) { return magnitude_bits(value) > 0x7F800000; }
+
 // s ee m: 0, 0.5, 1, 1.5, 2, 3, 4, 6 and their negatives.
 constexpr float e2m1_value(uint32_t code) {
   const uint32_t exponent = code >> 1 & 3, mantissa = code & 1;
   const uint32_t halves = exponent == 0 ? mantissa : (2 + mantissa) << (exponent - 1);
   return static_cast<float>(halves) * ((code & 8) != 0 ? -0.5F : 0.5F);
+}
+
+// Saturates, and NaN gives 6. The code is the number of midpoints passed; a tie passes those below an even
+// code.
+constexpr uint32_t e2m1_code(float value) {
+  const float size = magnitude(value);
+  const auto count = [](bool passed) { return static_cast<uint32_t>(passed); };
+  const uint32_t code = count(size > 0.25F) + count(size >= 0.75F) + count(size > 1.25F) +
+                        count(size >= 1.75F) + count(size > 2.5F) + count(size >= 3.5F) + count(size > 5.0F);
+  return is_nan(value) ? 7 : sign_bit(value) << 3 | code;
 }
 
 // s eeee mmm: 2^-9 to 448, with no infinity.
@@ -20,6 +40,36 @@ constexpr float e4m3_value(uint32_t code) {
   const uint32_t exponent = code >> 3 & 15, mantissa = code & 7;
   const uint32_t steps = exponent == 0 ? mantissa : (8 + mantissa) << (exponent - 1);
   return static_cast<float>(steps) * ((code & 0x80) != 0 ? -0x1p-9F : 0x1p-9F);
+}
+
+// Rounds away the lowest `dropped` bits of a float. A carry out of the mantissa raises the exponent.
+constexpr uint32_t round_off(uint32_t bits, int dropped) {
+  return (bits + (1U << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped;
+}
+
+// Saturates.
+constexpr uint32_t e4m3_code(float value) {
+  if (is_nan(value)) return 0x7F;
+  const float size = magnitude(value) < kE4m3Max ? magnitude(value) : kE4m3Max;
+  // Floats near 2^14 are 2^-9 apart, as the subnormals are, so adding it does the rounding.
+  const uint32_t code = size < 0x1p-6F ? magnitude_bits(size + 0x1p14F) - magnitude_bits(0x1p14F)
+                                       : round_off(magnitude_bits(size), 20) - ((127 - 7) << 3);
+  return sign_bit(value) << 7 | code;
+}
+
+constexpr float bf16_value(uint32_t code) { return std::bit_cast<float>(code << 16); }
+
+// Overflows to infinity.
+constexpr uint16_t bf16_code(float value) {
+  return is_nan(value) ? 0x7FFF : static_cast<uint16_t>(round_off(std::bit_cast<uint32_t>(value), 16));
+}
+
+constexpr float fp16_value(uint32_t code) {
+  const uint32_t exponent = code >> 10 & 31, mantissa = code & 0x3FF;
+  const uint32_t wide_exponent = exponent == 31 ? 255 : exponent + (127 - 15);
+  const float size = exponent == 0 ? static_cast<float>(mantissa) * 0x1p-24F
+                                   : std::bit_cast<float>(wide_exponent << 23 | mantissa << 13);
+  return (code & 0x8000) != 0 ? -size : size;
 }
 
 }  // namespace moesaic

@@ -1,0 +1,22 @@
+// The GPU architectures that there are kernels for.
+#pragma once
+
+#include <string_view>
+
+namespace moesaic {
+
+constexpr std::string_view kSupportedArchitectures = "SM90, SM100/103 or SM120/121";
+
+// The nvcc target that serves an architecture, or nothing.
+constexpr std::string_view cuda_target_for(int architecture) {
+  switch (architecture) {
+    case 90: return "90a";
+    case 100:
+    case 103: return "100f";
+    case 120:
+    case 121: return "120f";
+    default: return {};
+  }
+}
+
+}  // namespace moesaic
