@@ -1,0 +1,44 @@
+"""Checks of what Python alone can get wrong. The library checks shapes, dtypes and devices."""
+
+import operator
+from typing import Any
+
+import torch
+
+
+def as_integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} is {value!r}, but must be an integer.")
+    integer = operator.index(value)
+    if integer.bit_length() > 63:
+        raise ValueError(f"{name} is {integer}, but must fit in 64 bits.")
+    return integer
+
+
+def as_name(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} is {value!r}, but must be a string.")
+    return value
+
+
+def check_tensors(**tensors: Any) -> None:
+    """Refuses what DLPack cannot describe."""
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"{name} is of type {type(tensor).__name__}, but must be a torch.Tensor.")
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise TypeError(f"{name} is sparse or nested, but must be a dense tensor. Convert it.")
+        if not (tensor.is_cpu or tensor.is_cuda):
+            raise ValueError(f"{name} is on {tensor.device}, but must be on the CPU or a CUDA GPU. Move it.")
+
+
+def refuse_if_given(remedy: str, **options: Any) -> None:
+    """For options of the interface that this release lacks."""
+    for name, value in options.items():
+        if value is not None:
+            given = repr(value) if isinstance(value, str) else "given"
+            raise ValueError(f"{name} is {given}, but this release supports only {name}=None. {remedy}")
+
+
+def refuse_input_rounding(**options: Any) -> None:
+    refuse_if_given("Leave it out, and the tokens stay in bfloat16.", **options)

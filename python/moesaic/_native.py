@@ -1,0 +1,78 @@
+"""The compiled library, and the devices that it can use."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_LIBRARY_NAME = "libmoesaic_ffi.so"
+_NO_COMPILING = "TVM_FFI_DISABLE_TORCH_C_DLPACK"
+
+
+def _load_library() -> Any:
+    # Under a torch without DLPack's C interface, importing tvm_ffi compiles an extension unless it is told
+    # not to. Its way round through Python costs about a microsecond a tensor.
+    forbid_compiling = (
+        not hasattr(torch.Tensor, "__dlpack_c_exchange_api__") and _NO_COMPILING not in os.environ
+    )
+    if forbid_compiling:
+        os.environ[_NO_COMPILING] = "1"
+    try:
+        import tvm_ffi
+    finally:
+        if forbid_compiling:
+            del os.environ[_NO_COMPILING]
+
+    folders = list(sys.modules["moesaic"].__path__)  # An editable install has two.
+    for folder in folders:
+        if (path := Path(folder, _LIBRARY_NAME)).exists():
+            return tvm_ffi.load_module(str(path))
+    raise ImportError(f"{_LIBRARY_NAME} is not in {' or '.join(folders)}. Build it with `pip install .`.")
+
+
+lib = _load_library()
+
+
+def why_no_gpu() -> str | None:
+    """Why this build or this machine cannot use the current GPU, or None if it can."""
+    try:
+        resolve_device("cuda")
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
+def describe(device: torch.device) -> str:
+    """The name of a device."""
+    return str(lib.device_name(device_index(resolve_device(device))))
+
+
+def resolve_device(device: torch.device | str | int) -> torch.device:
+    """The device as its tensors report it. Raises RuntimeError, saying why, for a GPU that cannot be used."""
+    try:
+        device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except RuntimeError:
+        raise ValueError(
+            f"device is {device!r}, which names no device. Use 'cpu', 'cuda' or 'cuda:N'."
+        ) from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda":
+        raise ValueError(f"device is '{device}', but must be the CPU or a CUDA GPU. Use 'cpu' or 'cuda'.")
+
+    index = device.index
+    if index is None:
+        index = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    lib.device_name(index)
+    if not torch.cuda.is_available():
+        raise RuntimeError(
+            f"torch {torch.__version__} cannot use the GPU. Install a build of it for your driver."
+        )
+    return torch.device("cuda", index)
+
+
+def device_index(device: torch.device) -> int:
+    """How the library is told of a resolved device."""
+    return -1 if device.type == "cpu" else device.index
