@@ -1,0 +1,265 @@
+"""load_moe gives the model's own block, and refuses what it would misread."""
+
+import codecs
+import json
+
+import huggingface_hub
+import pytest
+import torch
+from huggingface_hub.errors import LocalEntryNotFoundError
+from safetensors.torch import load_file, save_file
+
+import moesaic as ms
+import tiny_models
+from moesaic._reference import relative_l2
+from tiny_models import HIDDEN, NUM_LAYERS, edit_json, granite, qwen3, save
+
+LAYER = 1
+INDEX = "model.safetensors.index.json"
+UP_KEY = f"model.layers.{LAYER}.mlp.experts.3.up_proj.weight"
+ROUTER_KEY = f"model.layers.{LAYER}.mlp.gate.weight"
+
+MODELS = {
+    "granite": granite,
+    "qwen3": lambda: qwen3(norm_topk_prob=True),
+    "qwen3 without renormalising": lambda: qwen3(norm_topk_prob=False),
+}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return save(qwen3(), tmp_path / "model")
+
+
+@pytest.fixture
+def sharded_folder(tmp_path):
+    return save(qwen3(), tmp_path / "model", sharded=True)
+
+
+def load(folder, **arguments):
+    return ms.load_moe(folder, **{"layer": LAYER, "format": "nvfp4"} | arguments)
+
+
+def tokens(*leading):
+    return torch.randn(*leading, HIDDEN, generator=torch.Generator().manual_seed(1)).bfloat16()
+
+
+def edit_tensors(folder, edit):
+    tensors = {key: tensor.clone() for key, tensor in load_file(folder / "model.safetensors").items()}
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+@torch.no_grad()
+def transformers_output(model, x):
+    """transformers' own block, with its router in BF16 and its experts in FP32 on the decoded weights."""
+    layer = model.model.layers[LAYER]
+    block = layer.block_sparse_moe if hasattr(layer, "block_sparse_moe") else layer.mlp
+    block.bfloat16().experts.float()
+    for matrices in (*block.experts.gate_up_proj.chunk(2, dim=1), block.experts.down_proj):
+        matrices.copy_(ms.quantize(matrices.contiguous(), "nvfp4").dequantize())
+    block.experts.register_forward_pre_hook(lambda _, args: (args[0].float(), args[1], args[2].float()))
+    return block(x)
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["one file", "sharded"])
+@pytest.mark.parametrize("name", MODELS)
+def test_block_matches_transformers(name, sharded, device, tmp_path):
+    model = MODELS[name]()
+    block = load(save(model, tmp_path, sharded=sharded), device=device)
+    x = tokens(2, 9)
+    y = block(x.to(device))
+    assert isinstance(block.experts, ms.MoE)
+    assert (y.shape, y.dtype) == (x.shape, torch.bfloat16)
+    assert relative_l2(y.cpu(), transformers_output(model, x)) < 6e-3
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_the_stored_dtype_makes_no_difference(dtype, folder, tmp_path):
+    other = save(qwen3(), tmp_path / "other", dtype=dtype)
+    assert torch.equal(load(other)(tokens(5)), load(folder)(tokens(5)))
+
+
+def test_only_expert_state_is_a_parameter(folder):
+    assert [name for name, _ in load(folder).named_parameters()] == ["experts.packed"]
+
+
+def test_an_empty_batch_gives_an_empty_output(folder):
+    assert load(folder)(tokens(0)).shape == (0, HIDDEN)
+
+
+def test_released_qwen3_configs_call_it_num_experts(folder):
+    expected = load(folder)(tokens(5))
+    edit_json(folder / "config.json", num_local_experts=None, num_experts=tiny_models.NUM_EXPERTS)
+    assert torch.equal(load(folder)(tokens(5)), expected)
+
+
+def test_json_may_have_a_byte_order_mark(sharded_folder):
+    expected = load(sharded_folder)(tokens(5))
+    for path in (sharded_folder / "config.json", sharded_folder / INDEX):
+        path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
+    assert torch.equal(load(sharded_folder)(tokens(5)), expected)
+
+
+class TestHub:
+    @pytest.fixture
+    def downloads(self, sharded_folder, monkeypatch):
+        """Stands in for a hub that has only owner/model, and lists the files that it hands out."""
+        names = []
+
+        def download(repo_id, filename):
+            if repo_id != "owner/model" or not (sharded_folder / filename).exists():
+                raise LocalEntryNotFoundError(filename)
+            names.append(filename)
+            return str(sharded_folder / filename)
+
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+        return names
+
+    def test_only_the_layers_shards_are_downloaded(self, downloads, sharded_folder):
+        block = load("owner/model")
+        shards = json.loads((sharded_folder / INDEX).read_text())["weight_map"]
+        needed = {shard for key, shard in shards.items() if key.startswith(f"model.layers.{LAYER}.mlp.")}
+        assert needed < set(shards.values())
+        assert sorted(downloads) == sorted({"config.json", INDEX, *needed})
+        assert torch.equal(block(tokens(5)), load(sharded_folder)(tokens(5)))
+
+    @pytest.mark.parametrize("arguments", [{"layer": 99}, {"format": "int3"}])
+    def test_a_refusal_comes_before_any_weights(self, downloads, arguments):
+        with pytest.raises(ValueError, match=r"99|int3"):
+            load("owner/model", **arguments)
+        assert downloads == ["config.json"]
+
+    def test_an_unknown_name_may_be_a_mistyped_folder(self, downloads):
+        with pytest.raises(FileNotFoundError, match=r"models/typo is not a folder.*hub"):
+            load("models/typo")
+
+    def test_a_folder_comes_before_a_model_of_the_same_name(self, downloads, tmp_path, monkeypatch):
+        save(granite(), tmp_path / "owner" / "model")
+        monkeypatch.chdir(tmp_path)
+        load("owner/model")
+        assert downloads == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"layer": NUM_LAYERS}, f"layer is {NUM_LAYERS}, but this model's layers are 0 to {NUM_LAYERS - 1}"),
+        ({"layer": -1}, "layer is -1"),
+        ({"format": None}, 'Pass format="nvfp4"'),
+        ({"format": "mxfp4"}, "mxfp4"),
+        ({"input_format": "nvfp4"}, "input_format"),
+        ({"tp": (0, 2)}, r"tp is \(0, 2\)"),
+        ({"ep": (1, 2)}, r"ep is \(1, 2\)"),
+    ],
+)
+def test_bad_arguments_are_refused(folder, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        load(folder, **arguments)
+
+
+@pytest.mark.parametrize("layer", ["1", 1.0, True])
+def test_layer_must_be_an_int(folder, layer):
+    with pytest.raises(TypeError, match="must be an int"):
+        load(folder, layer=layer)
+
+
+@pytest.mark.parametrize("settings", [{"mlp_only_layers": [2]}, {"decoder_sparse_step": 2}])
+def test_a_dense_layer_is_refused(settings, tmp_path):
+    folder = save(qwen3(**settings), tmp_path)
+    assert load(folder, layer=3).experts.num_experts == tiny_models.NUM_EXPERTS
+    with pytest.raises(ValueError, match=r"Layer 2 is dense.*such as 1"):
+        load(folder, layer=2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mixtral"}, "model_type is 'mixtral'.*granitemoe, qwen3_moe"),
+        ({"model_type": None}, "model_type is missing"),
+        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'.*'silu'"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "already quantised"),
+        ({"hidden_size": None}, "hidden_size is missing"),
+        ({"hidden_size": "64"}, "hidden_size is '64'.*positive integer"),
+        ({"norm_topk_prob": "false"}, "norm_topk_prob is 'false'.*bool"),
+        ({"num_experts_per_tok": 7}, "num_experts_per_tok is 7.*at most the number of experts, 6"),
+        ({"mlp_only_layers": list(range(NUM_LAYERS))}, "every layer is dense"),
+        ({"moe_intermediate_size": 32}, r"gate_proj.weight .* shape \[48, 64\].*implies \[32, 64\]"),
+    ],
+)
+def test_a_config_that_would_be_misread_is_refused(folder, changes, message):
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(ValueError, match=message):
+        load(folder)
+
+
+def test_modelopts_own_file_marks_a_quantised_checkpoint(folder):
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    with pytest.raises(ValueError, match="already quantised"):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda tensors: tensors.pop(UP_KEY), UP_KEY),
+        (lambda tensors: tensors[UP_KEY][0].fill_(torch.nan), UP_KEY),
+        (lambda tensors: tensors[ROUTER_KEY][0].fill_(torch.inf), f"{ROUTER_KEY}.*infinity"),
+        (lambda tensors: tensors.update({UP_KEY: tensors[UP_KEY].to(torch.float8_e4m3fn)}), "float8_e4m3fn"),
+    ],
+    ids=["missing", "NaN", "infinite router", "quantised"],
+)
+def test_a_bad_tensor_is_named(folder, edit, message):
+    edit_tensors(folder, edit)
+    with pytest.raises(ValueError, match=message):
+        load(folder)
+
+
+@pytest.mark.parametrize("content", [b"", b'{"model_type": ', b"[]", b"\x80\x81\x82\x83"])
+@pytest.mark.parametrize("name", ["config.json", INDEX])
+def test_broken_json_is_named(sharded_folder, name, content):
+    (sharded_folder / name).write_bytes(content)
+    with pytest.raises(ValueError, match=f"{name}.*JSON"):
+        load(sharded_folder)
+
+
+def test_a_truncated_file_is_named(folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(ValueError, match=r"from model\.safetensors"):
+        load(folder)
+
+
+@pytest.mark.parametrize("shard", ["../model.safetensors", "/model.safetensors", 3])
+def test_an_index_cannot_lead_out_of_the_folder(sharded_folder, shard):
+    edit_json(sharded_folder / INDEX, weight_map={ROUTER_KEY: shard})
+    with pytest.raises(ValueError, match="must be inside its folder"):
+        load(sharded_folder)
+
+
+def test_a_tensor_that_the_index_lacks_is_named(sharded_folder):
+    edit_json(sharded_folder / INDEX, weight_map={})
+    with pytest.raises(ValueError, match=f"lists no tensor {ROUTER_KEY}"):
+        load(sharded_folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_missing_file_is_named(folder, name):
+    (folder / name).unlink()
+    with pytest.raises(FileNotFoundError, match=f"has no {name}"):
+        load(folder)
+
+
+def test_the_folder_must_be_one(folder):
+    with pytest.raises(FileNotFoundError, match="There is no folder"):
+        load(folder / "absent")
+    with pytest.raises(NotADirectoryError, match="is a file"):
+        load(folder / "config.json")
+
+
+def test_bad_tokens_are_refused_before_the_router(folder):
+    block = load(folder)
+    with pytest.raises(TypeError, match=r"torch\.float32.*torch\.bfloat16"):
+        block(tokens(3).float())
+    with pytest.raises(ValueError, match=rf"\[3, 5\].*\[\.\.\., {HIDDEN}\]"):
+        block(tokens(3)[:, :5])
