@@ -1,0 +1,171 @@
+"""The moesaic command, as a user meets it."""
+
+import json
+import os
+import subprocess
+import sys
+from importlib import metadata
+from typing import NamedTuple
+
+import pytest
+
+import tiny_models
+from moesaic import cli
+from moesaic.bench import memory, rotation
+from moesaic.bench.contenders import Ours
+from moesaic.bench.shapes import SHAPES, Shape
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def moesaic(monkeypatch, capsys):
+    """Runs the command in this process, which also knows a shape called small."""
+    monkeypatch.setitem(SHAPES, "small", Shape("small", hidden=128, intermediate=64, num_experts=8, top_k=2))
+    monkeypatch.setattr(rotation, "MAX_COPIES", 3)
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["moesaic", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_info:
+            cli.main()
+        return Outcome(exit_info.value.code, *capsys.readouterr())
+
+    return run
+
+
+def facts(text):
+    """The lines of `moesaic run`, by label."""
+    return {label: fact.strip() for label, _, fact in (line.partition("  ") for line in text.splitlines())}
+
+
+def test_version(moesaic):
+    assert moesaic("--version") == (0, f"moesaic {metadata.version('moesaic')}\n", "")
+
+
+def test_run_needs_no_argument_no_network_and_no_gpu():
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "moesaic", "run"]
+    process = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    printed = facts(process.stdout)
+    assert list(printed) == ["Device", "No GPU", "Layer", "Batch", "Plan", "Time", "Floor", "Error"]
+    assert "within the limit" in printed["Error"]
+
+
+def test_run_takes_a_layer_of_a_checkpoint(moesaic, device, tmp_path):
+    folder = tiny_models.save(tiny_models.granite(), tmp_path)
+    status, out, _ = moesaic("run", folder, "--layer", 2, "--tokens", 5, "--device", device, "--json", "-")
+    (cell,) = json.loads(out)["cells"]
+    assert status == 0
+    assert (cell["shape"]["name"], cell["shape"]["hidden"]) == (f"{folder}, layer 2", tiny_models.HIDDEN)
+    assert cell["tokens"] == 5
+    assert 0 < cell["error"] < 6e-3
+
+
+def test_run_defaults_to_the_first_layer_with_experts(moesaic, tmp_path):
+    folder = tiny_models.save(tiny_models.qwen3(mlp_only_layers=[0, 1]), tmp_path)
+    assert ", layer 2:" in facts(moesaic("run", folder).out)["Layer"]
+
+
+def test_run_says_when_the_weights_may_be_in_cache(moesaic):
+    assert "stayed in cache" in facts(moesaic("run", "--shape", "small").out)["Note"]
+
+
+def test_a_path_is_never_read_as_markup(moesaic, tmp_path):
+    folder = tiny_models.save(tiny_models.granite(), tmp_path / "[bold]:smile:[" / "x]")
+    assert str(folder) in moesaic("run", folder).out
+    assert str(folder / "absent") in moesaic("run", folder / "absent").err
+
+
+@pytest.mark.parametrize("command", ["run", "bench"])
+@pytest.mark.parametrize("factor", [1.01, float("nan")])
+def test_a_wrong_answer_fails_the_command(moesaic, monkeypatch, tmp_path, command, factor):
+    run = Ours.run
+
+    def run_wrongly(self, weights, call, out):
+        run(self, weights, call, out)
+        out.mul_(factor)
+
+    monkeypatch.setattr(Ours, "run", run_wrongly)
+    status, out, err = moesaic(command, "--shape", "small", "--tokens", 2, "--json", tmp_path / "out.json")
+    assert status == 1
+    assert "small" in out
+    assert "over the limit of 6e-03" in err
+    (cell,) = json.loads((tmp_path / "out.json").read_text())["cells"]
+    assert cell["error"] is None or cell["error"] > 6e-3
+
+
+def test_bench_prints_a_table_and_writes_json(moesaic, device, tmp_path):
+    path = tmp_path / "out.json"
+    status, out, _ = moesaic(
+        "bench", "--shape", "small", "--tokens", "1, 3", "--tokens", 70, "--device", device, "--json", path
+    )
+    document = json.loads(path.read_text())
+    assert status == 0
+    assert document["version"] == 1
+    assert document["device"]["type"] in str(device)
+    assert document["versions"]["moesaic"] == metadata.version("moesaic")
+    assert [cell["tokens"] for cell in document["cells"]] == [1, 3, 70]
+    rows = [line.split() for line in out.splitlines() if line.split()[:1] == ["small"]]
+    for cell, row in zip(document["cells"], rows, strict=True):
+        floor = cell["floor"]
+        assert floor["share"] == max(floor["read_us"], floor["compute_us"]) / cell["us"]
+        assert row[1:4] == [str(cell["tokens"]), f"{cell['us']:.1f}", f"{floor['share']:.0%}"]
+
+
+def test_bench_on_a_cpu_counts_the_faster_torch(moesaic):
+    outcome = moesaic("bench", "--shape", "small", "--tokens", 2, "--device", "cpu", "--json", "-")
+    document = json.loads(outcome.out)
+    (cell,) = document["cells"]
+    assert list(cell["peers"]) == ["torch-bf16", "torch-fp32"]
+    faster_us = min(peer["us"] for peer in cell["peers"].values())
+    assert document["summary"]["torch"]["geomean"] == pytest.approx(faster_us / cell["us"])
+    assert document["recorded"] == {}
+
+
+@pytest.mark.parametrize(("tokens", "expected_status"), [("1,1000000", 0), ("1000000", 1)])
+def test_bench_reports_what_does_not_fit(moesaic, monkeypatch, tokens, expected_status):
+    monkeypatch.setattr(memory, "available_host_bytes", lambda: 10**8)
+    status, out, _ = moesaic("bench", "--shape", "small", "--tokens", tokens, "--device", "cpu")
+    assert status == expected_status
+    assert "small, 1000000 tokens: 3.1 GB is needed" in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("run ./absent", "There is no folder './absent'"),
+        ("run --layer 3", "--layer is 3"),
+        ("run . --shape small", "--shape is small"),
+        ("run --shape huge", "no shape 'huge'"),
+        ("run --device tpu", "device is 'tpu'"),
+        ("run --device cuda:99", "--device is cuda:99"),
+        ("run --shape small --engine turbo", "turbo"),
+        ("run --shape small --device cpu --engine wgmma", "wgmma"),
+        ("run --tokens 0", "--tokens is 0"),
+        ("run --json absent/out.json", "cannot be written"),
+        ("bench --tokens 1,,8", "--tokens has ''"),
+        ("bench --tokens -4", "--tokens has '-4'"),
+        ("bench --shape small,huge", "no shape 'huge'"),
+        ("bench --json .", "cannot be written"),
+    ],
+)
+def test_bad_input_gets_one_line(moesaic, monkeypatch, tmp_path, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    status, out, err = moesaic(*arguments.split())
+    assert (status, out) == (2, "")
+    (line,) = err.splitlines()
+    assert line.startswith("Error: ")
+    assert message in line
+
+
+@pytest.mark.parametrize("arguments", ["run --fast", "run --layer first", "bench --json"])
+def test_what_cannot_be_parsed_is_named(moesaic, arguments):
+    status, out, err = moesaic(*arguments.split())
+    assert (status, out) == (2, "")
+    assert arguments.split()[1] in err.splitlines()[-1]
