@@ -1,0 +1,77 @@
+# make run     runs, times and checks one expert layer; ARGS="MODEL --layer 12" is passed on
+# make bench   runs the benchmark; ARGS as above
+# make test    runs the C++ and the Python tests
+# make lint    runs clang-format, clang-tidy, ruff and mypy
+# make clean   removes all that the others made
+#
+# Each sets up what it needs in .venv and build/. The machine must have Python 3.10 or later and a C++20
+# compiler, and for a GPU, nvcc.
+
+PYTHON ?= python3
+# native is this machine's GPU, or none if it has none.
+MOESAIC_CUDA_ARCHITECTURES ?= native
+export MOESAIC_CUDA_ARCHITECTURES
+
+VENV := .venv
+BUILD := build/make
+BIN := $(VENV)/bin
+PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+NATIVE_SOURCES := CMakeLists.txt $(shell find cmake include src tests/cpp)
+CXX_FILES := $(shell find examples include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+
+# The package is built either with its C++ tests or without. A stamp's name says how it was last built.
+STAMP := $(VENV)/.built-$(shell printf %s '$(MOESAIC_CUDA_ARCHITECTURES)' | tr -c '[:alnum:]' _)
+WITH_TESTS := $(STAMP)-tests-ON
+PACKAGE := $(or $(wildcard $(WITH_TESTS)),$(STAMP)-tests-OFF)
+
+.PHONY: run bench test lint clean
+.NOTPARALLEL:
+
+run bench: $(PACKAGE)
+	$(BIN)/moesaic $@ $(ARGS)
+
+test: $(WITH_TESTS) $(VENV)/.extra-test
+	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	$(BIN)/pytest
+
+lint: $(WITH_TESTS) $(VENV)/.extra-lint
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	$(BIN)/python tools/clang_tidy.py $(BUILD)
+
+clean:
+	rm -rf $(VENV) $(BUILD)
+
+$(VENV)/.tools:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
+	  { echo "$(PYTHON) is not Python 3.10 or later. Name one that is: make PYTHON=python3.12" >&2; exit 1; }
+	@command -v $(firstword $(CXX)) >/dev/null || \
+	  { echo "There is no $(CXX). Install a C++20 compiler, or name one: make CXX=clang++" >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+	$(PIP_INSTALL) cmake ninja tomli
+	@touch $@
+
+# Prints the list at a place in pyproject.toml, one requirement to a line.
+requirements = $(BIN)/python -c 'import tomli; print(*tomli.load(open("pyproject.toml", "rb"))$(1), sep="\n")'
+
+# The build's own requirements stay installed, so that their paths last and a rebuild is incremental.
+$(VENV)/.requirements: pyproject.toml $(VENV)/.tools
+	$(call requirements,["build-system"]["requires"]) > $@.txt
+	$(call requirements,["project"]["dependencies"]) >> $@.txt
+	$(PIP_INSTALL) --requirement $@.txt
+	@touch $@
+
+$(VENV)/.extra-%: $(VENV)/.requirements
+	$(call requirements,["project"]["optional-dependencies"]["$*"]) > $@.txt
+	$(PIP_INSTALL) --requirement $@.txt
+	@touch $@
+
+$(STAMP)-tests-%: $(VENV)/.requirements $(NATIVE_SOURCES)
+	@rm -f $(VENV)/.built-*
+	$(PIP_INSTALL) --verbose --no-deps --no-build-isolation --editable . \
+	  --config-settings=build-dir=$(BUILD) --config-settings=cmake.define.MOESAIC_BUILD_TESTS=$*
+	@touch $@
