@@ -1,0 +1,121 @@
+"""Seeded layers and batches, and the measures that their outputs are held to."""
+
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors.torch import load_file
+
+import moesaic as ms
+from moesaic import _reference
+
+# A GPU rounds to BF16 three times: the activations, each expert's row and the sum. Each rounding adds about
+# 1.7e-3 in relative L2, which makes 2.9e-3 in all.
+MAX_ERROR = 6e-3
+# One wrong token hides in a large batch, so each is checked too. It has fewer values to average over.
+MAX_TOKEN_ERROR = 2e-2
+
+
+class Shape(NamedTuple):
+    num_experts: int = 8
+    hidden: int = 256
+    intermediate: int = 128
+
+
+BASE = Shape()
+
+
+class Batch(NamedTuple):
+    x: torch.Tensor
+    topk_ids: torch.Tensor
+    topk_weights: torch.Tensor
+
+    def to(self, device):
+        return Batch(*(tensor.to(device, copy=True) for tensor in self))
+
+
+class Backend(NamedTuple):
+    device: torch.device
+    engine: str | None
+
+    def build(self, weights, **options):
+        return ms.MoE(**weights, device=self.device, engine=self.engine, **options)
+
+    def run(self, weights, batch, **options):
+        return self.build(weights, **options)(*batch.to(self.device)).cpu()
+
+
+def golden(name):
+    return load_file(Path(__file__).parent.parent / "data" / f"{name}.safetensors")
+
+
+def seeded(seed):
+    return torch.Generator().manual_seed(seed)
+
+
+@functools.cache
+def random_weights(shape=BASE, seed=0):
+    """Gate, up and down on the CPU. They keep values near 1, and no two share a global scale."""
+    generator = seeded(seed)
+
+    def matrices(num_rows, k):
+        gains = 0.5 + torch.rand(shape.num_experts, 1, 1, generator=generator)
+        return ms.quantize(
+            torch.randn(shape.num_experts, num_rows, k, generator=generator) * gains / k**0.5, "nvfp4"
+        )
+
+    return {
+        "gate": matrices(shape.intermediate, shape.hidden),
+        "up": matrices(shape.intermediate, shape.hidden),
+        "down": matrices(shape.hidden, shape.intermediate),
+    }
+
+
+def random_batch(num_tokens, top_k=2, shape=BASE, seed=0):
+    """A token may name an expert more than once."""
+    generator = seeded(1000 + seed)
+    return Batch(
+        torch.randn(num_tokens, shape.hidden, generator=generator).bfloat16(),
+        torch.randint(shape.num_experts, (num_tokens, top_k), generator=generator, dtype=torch.int32),
+        0.1 + torch.rand(num_tokens, top_k, generator=generator),
+    )
+
+
+def replaced(matrices, **members):
+    """A QuantizedTensor with some other members."""
+    kept = {"data": matrices.data, "scales": matrices.scales, "global_scale": matrices.global_scale}
+    return ms.QuantizedTensor(matrices.format, **(kept | members))
+
+
+def from_codes(codes, scale_codes, global_scale):
+    """A QuantizedTensor from one integer for each weight and one for each block."""
+    data = (codes[..., 0::2] | codes[..., 1::2] << 4).to(torch.uint8)
+    return ms.QuantizedTensor(
+        "nvfp4", data, scale_codes.to(torch.uint8).view(torch.float8_e4m3fn), global_scale
+    )
+
+
+def awkward_view(tensor):
+    """The same values, transposed in memory, with gaps, and aligned only to their element."""
+    axes = list(reversed(range(tensor.dim())))
+    storage = tensor.new_empty([2 * tensor.shape[axis] + 1 for axis in axes])
+    return storage[(slice(1, None, 2),) * tensor.dim()].permute(axes).copy_(tensor)
+
+
+def assert_close(actual, expected):
+    assert actual.dtype == torch.bfloat16
+    assert _reference.relative_l2(actual, expected) < MAX_ERROR
+    errors = (actual.cpu().double() - expected).norm(dim=-1)
+    wrong_tokens = (~(errors <= MAX_TOKEN_ERROR * expected.norm(dim=-1))).nonzero()
+    assert wrong_tokens.tolist() == []
+
+
+def assert_matches_reference(actual, weights, batch):
+    assert_close(actual, _reference.moe(*batch, **weights))
+
+
+def assert_same_bits(actual, expected):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    as_integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[actual.element_size()]
+    assert torch.equal(actual.cpu().view(as_integers), expected.cpu().view(as_integers))

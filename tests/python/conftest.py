@@ -1,0 +1,51 @@
+"""Where tests run. Those marked `gpu` are skipped, with the reason, where there is none."""
+
+import hypothesis
+import pytest
+import torch
+
+from cases import Backend
+from moesaic import _native
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=30,
+    suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture, hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+GPU_BACKENDS = [
+    pytest.param(Backend(GPU, engine), id=f"cuda-{engine or 'auto'}", marks=pytest.mark.gpu)
+    for engine in (None, "mma", "wgmma")
+]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := _native.why_no_gpu()):
+        pytest.skip(reason)
+
+
+@pytest.fixture(params=[pytest.param(CPU, id="cpu"), pytest.param(GPU, id="cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[pytest.param(Backend(CPU, None), id="cpu"), *GPU_BACKENDS])
+def backend(request):
+    """Every device, with every engine that it has."""
+    return skip_if_missing(request.param)
+
+
+@pytest.fixture(params=GPU_BACKENDS)
+def gpu_backend(request):
+    return skip_if_missing(request.param)
+
+
+def skip_if_missing(backend):
+    if backend.engine == "wgmma" and torch.cuda.get_device_capability(backend.device) != (9, 0):
+        pytest.skip("Only SM90 has wgmma.")
+    return backend
