@@ -8,8 +8,8 @@
 namespace moesaic::cpu {
 namespace {
 
-// Less work than this is over before other threads would have woken.
-constexpr int64_t kMinParallelSize = 4096;
+// Less work than this takes under a millisecond, which a busy machine may need just to gather its threads.
+constexpr int64_t kMinParallelSize = 1 << 14;
 
 // Each thread has its own copy of `work`, which its stores of bytes cannot be taken to change.
 template <class Work>

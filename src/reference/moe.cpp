@@ -14,6 +14,8 @@ namespace {
 
 using Vector = std::vector<double>;
 
+constexpr int64_t kMinParallelProducts = 1 << 20;  // About a millisecond's work.
+
 struct Pair {
   int64_t token;
   double weight;
@@ -61,7 +63,8 @@ Vector decode_row(const Nvfp4Stack& weights, int64_t expert_idx, int64_t row) {
 std::vector<Vector> multiply(const Nvfp4Stack& weights, int64_t expert_idx,
                              const std::vector<Vector>& inputs) {
   std::vector<Vector> outputs(inputs.size(), Vector(weights.num_blocks.row));
-#pragma omp parallel for
+  const int64_t num_products = weights.num_blocks.row * std::ssize(inputs) * std::ssize(inputs.front());
+#pragma omp parallel for if (num_products >= kMinParallelProducts)
   for (int64_t row = 0; row < weights.num_blocks.row; ++row) {
     const Vector values = decode_row(weights, expert_idx, row);
     for (size_t idx = 0; idx < inputs.size(); ++idx) {

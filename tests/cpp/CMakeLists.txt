@@ -4,5 +4,19 @@ include(GoogleTest)
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(moesaic_tests ${test_sources})
 moesaic_configure_target(moesaic_tests)
+target_compile_definitions(moesaic_tests PRIVATE MOESAIC_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
 target_link_libraries(moesaic_tests PRIVATE moesaic GTest::gmock GTest::gtest_main)
 gtest_discover_tests(moesaic_tests DISCOVERY_MODE PRE_TEST)
+
+# The example is built as a user would build it: on its own, against an installed copy.
+set(prefix "${CMAKE_CURRENT_BINARY_DIR}/installed")
+add_test(NAME Example.Install COMMAND "${CMAKE_COMMAND}" --install "${PROJECT_BINARY_DIR}" --prefix "${prefix}")
+add_test(NAME Example.BuildAndRun
+         COMMAND "${CMAKE_CTEST_COMMAND}"
+                 --build-and-test "${PROJECT_SOURCE_DIR}/examples/cpp" "${CMAKE_CURRENT_BINARY_DIR}/example"
+                 --build-generator "${CMAKE_GENERATOR}" --build-makeprogram "${CMAKE_MAKE_PROGRAM}"
+                 --build-options "-DCMAKE_PREFIX_PATH=${prefix}" "-DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}"
+                                 "-DCMAKE_CXX_FLAGS=${CMAKE_CXX_FLAGS}"
+                 --test-command layer)
+set_tests_properties(Example.Install PROPERTIES FIXTURES_SETUP installed)
+set_tests_properties(Example.BuildAndRun PROPERTIES FIXTURES_REQUIRED installed)
