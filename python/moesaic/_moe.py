@@ -256,8 +256,8 @@ def _as_rows(
         out_rows = out.view(num_tokens, x.shape[-1])
     except RuntimeError:
         raise ValueError(
-            f"out has shape {list(out.shape)} and strides {list(out.stride())}, but its tokens must be evenly "
-            "spaced. Give it memory of its own."
+            f"out has shape {list(out.shape)} and strides {list(out.stride())}, but its tokens must be "
+            "evenly spaced. Give it memory of its own."
         ) from None
     return (
         x.reshape(out_rows.shape),

@@ -55,7 +55,7 @@ def plan(
     """Plans an expert layer.
 
     `gpu` is a device of this machine, or the name of a GPU that need not be present: h100, h200, b200,
-    rtx-pro-6000, rtx-5090 or dgx-spark. The default is the current GPU if it can be used, and otherwise the CPU.
+    rtx-pro-6000, rtx-5090 or dgx-spark. The default is the current GPU, or the CPU if that cannot be used.
     """
     refuse_input_rounding(input_format=input_format)
     if not isinstance(dtype, torch.dtype):

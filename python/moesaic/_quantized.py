@@ -123,8 +123,8 @@ def _count_blocks(name: str, shape: torch.Size) -> torch.Size:
     *rows, k = shape
     if k % _BLOCK_WEIGHTS != 0:
         raise ValueError(
-            f"{name} has {k} weights in a row, but nvfp4 needs a multiple of {_BLOCK_WEIGHTS}, its scale block. "
-            f"Pad the rows with zeros to {k + -k % _BLOCK_WEIGHTS}."
+            f"{name} has {k} weights in a row, but nvfp4 needs a multiple of {_BLOCK_WEIGHTS}, "
+            f"its scale block. Pad the rows with zeros to {k + -k % _BLOCK_WEIGHTS}."
         )
     return torch.Size((*rows, k // _BLOCK_WEIGHTS))
 
@@ -148,7 +148,8 @@ def _one_per_matrix(global_scale: torch.Tensor | float | None, data: torch.Tenso
     shape, values = data.shape[:-2], global_scale.detach().float().squeeze()
     if values.dim() != 0 and values.shape != shape:
         raise ValueError(
-            f"global_scale has shape {list(global_scale.shape)}, but must be {list(shape)}: one for each matrix."
+            f"global_scale has shape {list(global_scale.shape)}, but must be {list(shape)}: "
+            "one for each matrix."
         )
     return values.expand(shape)
 

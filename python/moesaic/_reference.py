@@ -15,7 +15,7 @@ def moe(
     up: QuantizedTensor,
     down: QuantizedTensor,
 ) -> torch.Tensor:
-    """The SwiGLU expert layer on exactly decoded weights, in the shape of `x`. Arguments may be on any device."""
+    """The SwiGLU expert layer on exactly decoded weights. The arguments may be on any device."""
     inputs = [
         torch.atleast_2d(tensor.detach().cpu()).flatten(0, -2) for tensor in (x, topk_ids, topk_weights)
     ]
