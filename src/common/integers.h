@@ -1,6 +1,7 @@
 // Integer helpers. Like every constexpr function here, they serve host and device alike.
 #pragma once
 
+#include <cstdint>
 #include <type_traits>
 
 namespace moesaic {
@@ -13,6 +14,37 @@ constexpr Int ceil_div(Int value, std::type_identity_t<Int> divisor) {
 template <class Int>
 constexpr Int round_up(Int value, std::type_identity_t<Int> multiple) {
   return ceil_div(value, multiple) * multiple;
+}
+
+#ifdef __CUDACC__
+__device__ inline int approximate_quotient(int value, int divisor) {
+  float reciprocal = 0;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(static_cast<float>(divisor)));
+  return static_cast<int>((static_cast<float>(value) + 0.5F) * reciprocal);
+}
+__device__ inline uint32_t lop3_and_or(uint32_t word, uint32_t mask, uint32_t bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
+}
+#endif
+
+// (word & mask) | bits. Given two constants, a GPU's compiler would make two instructions of it.
+constexpr uint32_t and_or(uint32_t word, uint32_t mask, uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  if (!__builtin_is_constant_evaluated()) return lop3_and_or(word, mask, bits);
+#endif
+  return (word & mask) | bits;
+}
+
+// value / divisor, for a value from 0 to kMaxQuotientValue. A GPU has no integer divider, and a chain
+// of divisions stands between routing and the first load. In floats each takes half as long, and the
+// added half keeps the result further from a whole number than the division's error of 2 ulp.
+constexpr int kMaxQuotientValue = (1 << 21) - 1;
+constexpr int quotient(int value, int divisor) {
+#ifdef __CUDA_ARCH__
+  if (!__builtin_is_constant_evaluated()) return approximate_quotient(value, divisor);
+#endif
+  return value / divisor;
 }
 
 }  // namespace moesaic

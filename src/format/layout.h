@@ -8,6 +8,7 @@
 // down. Rows and K are padded with zero weights.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "common/integers.h"
@@ -20,6 +21,9 @@ constexpr int kAtomK = 64;
 constexpr int kStepK = 16;  // One MMA.
 constexpr int kAtomSteps = kAtomK / kStepK;
 constexpr int kWarpgroupStrips = 4;  // A warpgroup's MMA takes this many strips at once.
+
+// Four registers of two BF16 numbers: one lane's share of a 16 x 16 operand.
+using Fragment = std::array<uint32_t, 4>;
 
 struct AtomPosition {
   int row, k;
@@ -69,7 +73,12 @@ constexpr ExpertLayout expert_layout(int hidden, int intermediate, int num_exper
   const GemmLayout fc1 = gemm(2 * intermediate, hidden, 0, kHeaderBytes);
   const GemmLayout fc2 =
       gemm(hidden, intermediate, sizeof(RowScales), fc1.atom_offset(fc1.num_strips, 0, atom_bytes));
-  return {hidden, intermediate, num_experts, atom_bytes, fc1, fc2,
+  return {hidden,
+          intermediate,
+          num_experts,
+          atom_bytes,
+          fc1,
+          fc2,
           fc2.atom_offset(fc2.num_strips, 0, atom_bytes)};
 }
 

@@ -10,17 +10,15 @@
 
 namespace moesaic {
 
-// Four registers of two BF16 numbers: one lane's share of a 16 x 16 operand.
-using Fragment = std::array<uint32_t, 4>;
-
 struct Nvfp4 {
   static constexpr int kWeightsPerScale = 16;
 
   // The definition of the format, less the global scale. Tests hold packing and decoding to it.
   static constexpr float value(uint32_t code, uint32_t scale) { return e2m1_value(code) * e4m3_value(scale); }
 
-  using LaneCodes = std::array<uint32_t, kAtomSteps>;       // A word for each step.
-  using LaneScales = std::array<uint32_t, kAtomSteps / 2>;  // A word for every two steps.
+  // A word of codes for each step, and of scales for every two. Aligned, each is a single load.
+  struct alignas(16) LaneCodes : std::array<uint32_t, kAtomSteps> {};
+  struct alignas(8) LaneScales : std::array<uint32_t, kAtomSteps / 2> {};
   struct alignas(16) Atom {
     std::array<LaneCodes, kWarpLanes> codes;
     std::array<LaneScales, kStripRows / 2> scales;  // The four lanes that hold two rows share theirs.
@@ -59,7 +57,7 @@ struct Nvfp4 {
   }
   // The even row's scale in the low half, and the odd row's in the high half.
   static constexpr uint32_t unpack_scales(uint32_t word, int step) {
-    return ((step % 2 == 0 ? word : rotate_right(word, 8)) & kScaleBits) | 0x70007000;
+    return and_or(step % 2 == 0 ? word : rotate_right(word, 8), kScaleBits, 0x70007000);
   }
 
  private:

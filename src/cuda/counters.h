@@ -1,0 +1,30 @@
+// The counters that link a launch's tasks.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <array>
+
+#include "plan/launch_plan.h"
+
+namespace moesaic::gpu {
+
+// All zero between launches: the last block to leave sees to that, so a call needs no memset. They
+// therefore cannot live in lent scratch. Each has a cache line, so that polling one delays no other.
+struct Counters {
+  alignas(128) unsigned num_claimed;
+  alignas(128) int num_finished;
+  alignas(128) int num_departed;
+  // The FC1 tiles finished, where no route task is there to clear those of the workspace.
+  alignas(128) std::array<int, kMaxBlockSortPairs> groups;
+};
+
+// Sets aside the current device's first counters.
+void reserve_counters(int device_idx);
+
+// Counters that no launch running at the same time as this stream's can have. Each stream has its own,
+// and so has each stream of each capture, since a graph may be replayed anywhere. A graph's go back
+// to the pool when it is destroyed.
+Counters* counters_for(int device_idx, cudaStream_t stream);
+
+}  // namespace moesaic::gpu

@@ -1,0 +1,136 @@
+// A block's warps, its shared memory, and the two queues that join its roles: tasks and stages.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/kernels/layer.h"
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/warp.cuh"
+#include "plan/launch_plan.h"
+#include "plan/schedule.h"
+#include "plan/task.h"
+
+namespace moesaic::gpu {
+
+// The math warps come first, so their threads are numbered from zero.
+constexpr int kSchedulerWarp = kNumMathWarps, kPublisherWarp = kNumMathWarps + 1;
+constexpr int kFirstTokenWarp = kNumMathWarps + 2;
+constexpr int kNumMathThreads = kNumMathWarps * kWarpLanes, kNumTokenThreads = kNumTokenWarps * kWarpLanes;
+
+using MathBarrier = ptx::NamedBarrier<1, kNumMathThreads>;
+using TokenBarrier = ptx::NamedBarrier<2, kNumTokenThreads>;
+using CountedBarrier = ptx::NamedBarrier<3, kNumMathThreads + kWarpLanes>;       // With the scheduler.
+using SortedBarrier = ptx::NamedBarrier<4, kNumMathThreads + kNumTokenThreads>;  // With the token loaders.
+
+constexpr int kNumTaskSlots = 8;
+
+// A task's barriers, in the order in which they complete.
+struct TaskSlot {
+  Task task;
+  alignas(16) std::array<RowScales, 2> scales;  // Of FC1 and FC2. They come with a tile's first stage.
+  ptx::Barrier posted;                          // By the scheduler.
+  ptx::Barrier ready;                           // By a token loader: all that it depends on has finished.
+  ptx::Barrier done;                            // By the math warps and the token loaders.
+  ptx::Barrier vacant;                          // By the publisher.
+};
+
+struct StageBarriers {
+  ptx::Barrier full;   // By the scheduler's bytes and the token loaders' lanes.
+  ptx::Barrier empty;  // By the math warps.
+};
+
+// An expert's first row and first group. As one word, both are summed by one scan.
+struct alignas(4) ExpertStart {
+  uint16_t row, group;
+};
+
+struct Block {
+  std::array<TaskSlot, kNumTaskSlots> slots;
+  std::array<StageBarriers, kMaxStages> stages;
+  std::array<ExpertStart, kMaxExperts + 1> starts;                     // Of the current chunk.
+  std::array<uint16_t, kMaxBlockSortPairs> token_of_row, row_of_pair;  // If sorted in every block.
+  union {                                                              // The math warps' scratch.
+    struct {
+      std::array<int, kMaxExperts> tallies;
+      std::array<uint32_t, kNumMathWarps> warp_totals;
+      std::array<uint16_t, kMaxBlockSortPairs> pair_of_row;
+    } routing;
+    std::array<float4, kNumMathThreads> split_sums;
+  };
+
+  __device__ std::byte* stage(const LaunchPlan& plan, int stage_idx) {
+    return reinterpret_cast<std::byte*>(this) + kControlBytes + stage_idx * plan.stage_bytes;
+  }
+};
+static_assert(sizeof(Block) <= kControlBytes && kControlBytes % kStageAlignment == 0);
+
+__device__ inline Block& start_block() {
+  extern __shared__ __align__(kStageAlignment) std::byte shared_memory[];
+  Block& block = *reinterpret_cast<Block*>(shared_memory);
+  // A warp sets up one barrier at a time, whatever its lanes ask, so the work is spread over warps.
+  if (const int warp_idx = ptx::warp_idx(); ptx::lane_idx() == 0) {
+    if (warp_idx < kNumTaskSlots) {
+      TaskSlot& slot = block.slots[warp_idx];
+      slot.posted.init(1);
+      slot.ready.init(1);
+      slot.done.init(kNumMathWarps + kNumTokenWarps);
+      slot.vacant.init(1);
+    } else if (warp_idx < kNumTaskSlots + kMaxStages) {
+      StageBarriers& stage = block.stages[warp_idx - kNumTaskSlots];
+      stage.full.init(1 + kNumTokenThreads);
+      stage.empty.init(kNumMathWarps);
+      ptx::fence_async_proxy();
+    }
+  }
+  __syncthreads();
+  return block;
+}
+
+// A place in a ring, in one register. Each role keeps its own. Consumers wait for parity(), and
+// producers for that of the lap before, which on the first lap has passed already.
+class Cursor {
+ public:
+  [[nodiscard]] __device__ int idx() const { return state_ >> 1; }
+  [[nodiscard]] __device__ uint32_t parity() const { return state_ & 1; }
+  [[nodiscard]] __device__ uint32_t previous_parity() const { return parity() ^ 1; }
+  __device__ void advance(int ring_size) {
+    state_ += 2;
+    if (state_ >= 2 * ring_size) state_ = previous_parity();
+  }
+
+ private:
+  int state_ = 0;
+};
+
+// One arrival for the warp, once all its lanes have got here.
+__device__ inline void arrive_as_warp(ptx::Barrier& barrier) {
+  __syncwarp();
+  if (ptx::lane_idx() == 0) barrier.arrive();
+}
+
+__device__ inline bool is_in_last_chunk(const LayerParams& params, const Task& task) {
+  return task.chunk.end() == params.call.num_tokens;
+}
+// There are no more sums than blocks, so in the last chunk a block that has one need claim no other.
+__device__ inline bool is_last_task(const LayerParams& params, const Task& task) {
+  return task.kind >= TaskKind::kSum && is_in_last_chunk(params, task);
+}
+
+// Visits the block's tasks, for a math warp or a token loader. Each chunk's last is a kEndOfChunk.
+template <class Visitor>
+__device__ void for_each_task(const LayerParams& params, Block& block, Visitor visit) {
+  Cursor queue;
+#pragma unroll 1
+  for (bool is_over = false; !is_over; queue.advance(kNumTaskSlots)) {
+    TaskSlot& slot = block.slots[queue.idx()];
+    slot.posted.wait(queue.parity());
+    visit(slot, queue.parity());
+    is_over = is_last_task(params, slot.task);
+    arrive_as_warp(slot.done);
+  }
+}
+
+}  // namespace moesaic::gpu

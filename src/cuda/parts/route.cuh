@@ -1,0 +1,186 @@
+// Routing: sorts (token, slot) pairs by expert. The math warps do it.
+//
+// Every block counts all the pairs of a chunk, which tells it the whole schedule without a word from
+// any other. Few pairs are also sorted by every block; many are sorted once, by route tasks.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "common/integers.h"
+#include "cuda/parts/block.cuh"
+#include "plan/schedule.h"
+
+namespace moesaic::gpu {
+
+constexpr int kNoExpert = -1;
+constexpr uint16_t kNoRow = 0xFFFF;
+static_assert(kMaxChunkPairs <= kNoRow);
+
+// The sorted order of the current chunk, wherever it is kept.
+struct Routes {
+  uint16_t* token_of_row;
+  uint16_t* row_of_pair;  // kNoRow if the pair's id names no expert.
+};
+
+__device__ inline Routes routes_of(const LayerParams& params, Block& block) {
+  if (params.plan.sorts_in_every_block) return {block.token_of_row.data(), block.row_of_pair.data()};
+  return {params.workspace<uint16_t>(params.plan.workspace.token_of_row),
+          params.workspace<uint16_t>(params.plan.workspace.row_of_pair)};
+}
+
+struct Pair {
+  int idx, token;  // Within the chunk.
+  int expert;      // Or kNoExpert.
+};
+
+// An id is read as one 32-bit word or two, so that both types take the same code.
+__device__ inline int id_words(const StridedMatrix& ids) { return ids.dtype == DType::kInt64 ? 2 : 1; }
+__device__ inline const uint32_t* id_address(const StridedMatrix& ids, int token, int slot) {
+  return static_cast<const uint32_t*>(ids.data) +
+         id_words(ids) * (token * ids.row_stride + slot * ids.column_stride);
+}
+__device__ inline uint2 load_id(const StridedMatrix& ids, const uint32_t* address) {
+  return {__ldg(address), id_words(ids) == 2 ? __ldg(address + 1) : 0};
+}
+__device__ inline int expert_of(const LayerParams& params, uint2 id) {
+  return id.y == 0 && id.x < static_cast<uint32_t>(params.layout.num_experts) ? static_cast<int>(id.x)
+                                                                              : kNoExpert;
+}
+
+// Visits this thread's pairs, with kBatch loads in flight. A thread keeps to one slot, so it divides
+// only once.
+template <int kBatch, class Visitor>
+__device__ void for_each_pair(const LayerParams& params, Span chunk, Visitor visit) {
+  const StridedMatrix& ids = params.call.topk_ids;
+  const int top_k = params.call.top_k, thread_idx = ptx::thread_idx();
+  const int token_step = quotient(kNumMathThreads, top_k), first_token = quotient(thread_idx, top_k);
+  const int slot = thread_idx - first_token * top_k;
+  if (first_token >= std::min(token_step, chunk.count)) return;
+
+  // Blocks that all ask for the same lines at once queue for them, so each starts at its own batch.
+  const int batch_tokens = kBatch * token_step;
+  const int num_batches = quotient(chunk.count + batch_tokens - 1, batch_tokens);
+  int batch = kBatch == 1 ? 0 : quotient(static_cast<int>(blockIdx.x) * num_batches, params.plan.num_blocks);
+#pragma unroll 1
+  for (int n = 0; n < num_batches; ++n, batch = batch + 1 < num_batches ? batch + 1 : 0) {
+    int token = first_token + batch * batch_tokens;
+    const uint32_t* address = id_address(ids, chunk.first + token, slot);
+    std::array<uint2, kBatch> loaded{};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i, address += id_words(ids) * token_step * ids.row_stride) {
+      if (token + i * token_step < chunk.count) loaded[i] = load_id(ids, address);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i, token += token_step) {
+      if (token < chunk.count) visit(Pair{token * top_k + slot, token, expert_of(params, loaded[i])});
+    }
+  }
+}
+
+constexpr int kLongBatch = 10;
+
+// The sum of `own` over the math threads before this one.
+__device__ inline uint32_t sum_of_earlier_threads(Block& block, uint32_t own) {
+  const int lane = ptx::lane_idx(), warp_idx = ptx::warp_idx();
+  uint32_t sum = own;
+#pragma unroll
+  for (int distance = 1; distance < kWarpLanes; distance *= 2) {
+    const uint32_t below = __shfl_up_sync(ptx::kAllLanes, sum, distance);
+    if (lane >= distance) sum += below;
+  }
+  if (lane == kWarpLanes - 1) block.routing.warp_totals[warp_idx] = sum;
+  MathBarrier::sync();
+  return sum - own + __reduce_add_sync(ptx::kAllLanes, lane < warp_idx ? block.routing.warp_totals[lane] : 0);
+}
+
+// Fills block.starts, and lets the scheduler begin.
+template <TileRules kRules, int kBatch>
+__device__ void count_pairs(const LayerParams& params, Block& block, Span chunk) {
+  static_assert(kMaxExperts == 2 * kNumMathThreads);
+  const int expert_idx = 2 * ptx::thread_idx();  // And the next.
+  auto& tallies = block.routing.tallies;
+  tallies[expert_idx] = tallies[expert_idx + 1] = 0;
+  MathBarrier::sync();
+  for_each_pair<kBatch>(params, chunk, [&](Pair pair) {
+    if (pair.expert != kNoExpert) atomicAdd(&tallies[pair.expert], 1);
+  });
+  MathBarrier::sync();
+
+  const auto extent = [](uint32_t num_rows) {
+    return num_rows | ceil_div(num_rows, kRules.max_tokens) << 16;
+  };
+  const uint32_t first = extent(tallies[expert_idx]), second = extent(tallies[expert_idx + 1]);
+  const uint32_t start = sum_of_earlier_threads(block, first + second);
+  block.starts[expert_idx] = __builtin_bit_cast(ExpertStart, start);
+  block.starts[expert_idx + 1] = __builtin_bit_cast(ExpertStart, start + first);
+  if (expert_idx + 2 == kMaxExperts) {
+    block.starts[kMaxExperts] = __builtin_bit_cast(ExpertStart, start + first + second);
+  }
+  CountedBarrier::arrive();
+}
+
+// The expert that a group belongs to. A warp finds it in two steps of 32.
+__device__ inline ExpertRoutes find_expert(const Block& block, int group_idx) {
+  static_assert(kMaxExperts == kWarpLanes * kWarpLanes);
+  const auto last_begun = [&](int first_expert, int stride) {
+    const bool has_begun = block.starts[first_expert + ptx::lane_idx() * stride].group <= group_idx;
+    return first_expert + (__popc(__ballot_sync(ptx::kAllLanes, has_begun)) - 1) * stride;
+  };
+  const int expert_idx = last_begun(last_begun(0, kWarpLanes), 1);
+  const ExpertStart start = block.starts[expert_idx], end = block.starts[expert_idx + 1];
+  return {expert_idx, {start.row, end.row - start.row}, {start.group, end.group - start.group}};
+}
+
+// Sorts all the pairs into this block's own tables. Blocks must agree, so an expert's rows go in the
+// order of their pairs, whatever the order of the atomics.
+__device__ inline void sort_in_block(const LayerParams& params, Block& block, Span chunk) {
+  auto& [tallies, warp_totals, pair_of_row] = block.routing;
+  MathBarrier::sync();
+  for_each_pair<1>(params, chunk, [&](Pair pair) {
+    if (pair.expert == kNoExpert) return;
+    pair_of_row[block.starts[pair.expert].row + atomicSub(&tallies[pair.expert], 1) - 1] = pair.idx;
+  });
+  MathBarrier::sync();
+  for_each_pair<1>(params, chunk, [&](Pair pair) {
+    int row = kNoRow;
+    if (pair.expert != kNoExpert) {
+      const int first = block.starts[pair.expert].row, end = block.starts[pair.expert + 1].row;
+      row = first;
+#pragma unroll 2
+      for (int other = first; other < end; ++other) row += pair_of_row[other] < pair.idx ? 1 : 0;
+      block.token_of_row[row] = pair.token;
+    }
+    block.row_of_pair[pair.idx] = row;
+  });
+  SortedBarrier::sync();
+}
+
+// A route task: sorts the pairs of some experts into the workspace, and clears their groups' counters.
+// An expert's rows come in any order, which changes no bit of a result.
+__device__ inline void route(const LayerParams& params, Block& block, Span chunk, Span experts) {
+  const int thread_idx = ptx::thread_idx();
+  const Routes routes = routes_of(params, block);
+  auto& next_rows = block.routing.tallies;
+  MathBarrier::sync();  // A slower warp may still be using the scratch.
+#pragma unroll 1
+  for (int expert = experts.first + thread_idx; expert < experts.end(); expert += kNumMathThreads) {
+    next_rows[expert] = block.starts[expert].row;
+  }
+  const int end_group = block.starts[experts.end()].group;
+#pragma unroll 1
+  for (int group = block.starts[experts.first].group + thread_idx; group < end_group;
+       group += kNumMathThreads) {
+    params.group_counters[group] = 0;
+  }
+  MathBarrier::sync();
+  for_each_pair<kLongBatch>(params, chunk, [&](Pair pair) {
+    if (pair.expert == kNoExpert && experts.first == 0) routes.row_of_pair[pair.idx] = kNoRow;
+    if (pair.expert < experts.first || pair.expert >= experts.end()) return;
+    const int row = atomicAdd(&next_rows[pair.expert], 1);
+    routes.row_of_pair[pair.idx] = row;
+    routes.token_of_row[row] = pair.token;
+  });
+}
+
+}  // namespace moesaic::gpu

@@ -1,0 +1,47 @@
+// Barriers and fences.
+#pragma once
+
+#include <cstdint>
+#include <cuda/ptx>
+
+namespace moesaic::ptx {
+
+// An mbarrier in shared memory. A phase ends when all its arrivals, and any bytes expected, are in.
+class Barrier {
+ public:
+  __device__ void init(uint32_t num_arrivals) { cuda::ptx::mbarrier_init(&state_, num_arrivals); }
+  __device__ void arrive() { cuda::ptx::mbarrier_arrive(&state_); }
+  __device__ void arrive_expecting(uint32_t bytes) {
+    cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
+                                         cuda::ptx::space_shared, &state_, bytes);
+  }
+  // Arrives once this thread's copy_16_bytes() so far have landed.
+  __device__ void arrive_after_copies() { cuda::ptx::cp_async_mbarrier_arrive_noinc(&state_); }
+  __device__ void wait(uint32_t parity) {
+    while (!cuda::ptx::mbarrier_try_wait_parity(&state_, parity)) {
+    }
+  }
+
+ private:
+  uint64_t state_;
+};
+
+// One of the block's numbered barriers, for kNumThreads of its threads.
+template <int kId, int kNumThreads>
+struct NamedBarrier {
+  static __device__ void sync() { asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kNumThreads) : "memory"); }
+  static __device__ void arrive() {
+    asm volatile("bar.arrive %0, %1;" ::"n"(kId), "n"(kNumThreads) : "memory");
+  }
+};
+
+// Orders ordinary accesses to shared memory with those of bulk copies and wgmma.
+__device__ inline void fence_async_proxy() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
+
+// Adds to a counter in global memory, after all the writes that this thread has made or has waited
+// for. Unlike an atomic_ref's fetch_add, it asks for no reply.
+__device__ inline void add_release(int* counter, int value) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
+}
+
+}  // namespace moesaic::ptx

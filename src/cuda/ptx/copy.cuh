@@ -1,0 +1,60 @@
+// Asynchronous copies from global to shared memory.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/ptx/barrier.cuh"
+
+namespace moesaic::ptx {
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+enum class L2Policy : uint64_t {};
+
+__device__ inline L2Policy l2_policy(bool evict_first) {
+  uint64_t first = 0, normal = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return L2Policy{evict_first ? first : normal};
+}
+
+// CCCL's form of this takes no cache policy.
+__device__ inline void copy_bulk(void* to, const void* from, int bytes, Barrier& landed, L2Policy policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+      :
+      : "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&landed)),
+        "l"(static_cast<uint64_t>(policy))
+      : "memory");
+}
+
+// If `is_wanted`, copies 16 bytes past L1, or writes zeros without reading if `as_zeros`.
+__device__ inline void copy_16_bytes(void* to, const void* from, bool is_wanted, bool as_zeros) {
+  asm volatile(
+      "{ .reg .pred wanted, zeros;\n"
+      "  setp.ne.u32 wanted, %2, 0;\n"
+      "  setp.ne.u32 zeros, %3, 0;\n"
+      "  @wanted cp.async.cg.shared.global [%0], [%1], 16, zeros; }"
+      :
+      : "r"(shared_address(to)), "l"(from), "r"(uint32_t{is_wanted}), "r"(uint32_t{as_zeros})
+      : "memory");
+}
+
+__device__ inline void prefetch_to_l2(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
+// As a plain `if`, this becomes a branch around the store and all that leads to it.
+__device__ inline void store_if(bool is_wanted, void* to, uint32_t word) {
+  asm volatile(
+      "{ .reg .pred wanted;\n"
+      "  setp.ne.u32 wanted, %2, 0;\n"
+      "  @wanted st.global.u32 [%0], %1; }"
+      :
+      : "l"(to), "r"(word), "r"(uint32_t{is_wanted})
+      : "memory");
+}
+
+}  // namespace moesaic::ptx

@@ -1,0 +1,80 @@
+// What a warp, or a warpgroup, does as one.
+#pragma once
+
+#include <cstdint>
+#include <cute/arch/mma_sm80.hpp>
+#include <type_traits>
+
+#include "cuda/ptx/copy.cuh"
+#include "format/layout.h"
+
+namespace moesaic::ptx {
+
+constexpr uint32_t kAllLanes = 0xFFFFFFFF;
+
+// Read anew each time. Otherwise the compiler lifts all that any task derives from it out of the loop
+// over tasks, and then has too few registers for the main loop.
+__device__ inline int thread_idx() {
+  int idx = 0;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(idx));
+  __builtin_assume(idx >= 0);
+  return idx;
+}
+
+__device__ inline int lane_idx() { return thread_idx() % kWarpLanes; }
+
+// Lane 0's value. This also tells the compiler that the value is the same in every lane.
+template <class Value>
+__device__ Value uniform(Value value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
+
+__device__ inline int warp_idx() { return uniform(thread_idx() / kWarpLanes); }
+
+// Four 8 x 8 matrices of 16-bit numbers. Lane l gives the address of row l % 8 of matrix l / 8.
+__device__ inline Fragment load_matrices(const void* row) {
+  Fragment matrices;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
+               : "r"(shared_address(row))
+               : "memory");
+  return matrices;
+}
+
+// Lane 4g + t holds columns 2t and 2t + 1 of row g, before and after.
+__device__ inline uint32_t transpose_matrix(uint32_t pair) {
+  uint32_t transposed = 0;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed) : "r"(pair));
+  return transposed;
+}
+
+// sums[0..3] += a (16 x 16) times b (16 x 8)
+__device__ inline void mma_bf16(float* sums, const Fragment& a, uint32_t b_low, uint32_t b_high) {
+  cute::SM80_16x8x16_F32BF16BF16F32_TN::fma(sums[0], sums[1], sums[2], sums[3], a[0], a[1], a[2], a[3], b_low,
+                                            b_high, sums[0], sums[1], sums[2], sums[3]);
+}
+
+// Keeps the compiler from moving work on these registers past this point.
+template <int kCount, class Register>
+__device__ void pin_registers(Register* registers) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if constexpr (std::is_same_v<Register, float>) {
+      asm volatile("" : "+f"(registers[i])::"memory");
+    } else {
+      asm volatile("" : "+r"(registers[i])::"memory");
+    }
+  }
+}
+
+template <int kNumRegisters>
+__device__ void grow_registers_to() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kNumRegisters));
+}
+
+template <int kNumRegisters>
+__device__ void shrink_registers_to() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kNumRegisters));
+}
+
+}  // namespace moesaic::ptx

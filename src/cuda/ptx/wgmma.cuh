@@ -1,0 +1,49 @@
+// Hopper's warpgroup MMA, with A in registers and B in shared memory.
+#pragma once
+
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // Every N that is a multiple of 8.
+
+#include <cstdint>
+#include <cute/arch/mma_sm90.hpp>
+#include <utility>
+
+#include "cuda/ptx/copy.cuh"
+#include "format/layout.h"
+
+namespace moesaic::ptx {
+
+// Names a B operand of 128-byte rows, one after another, with the 128-byte swizzle.
+class SwizzledRows {
+ public:
+  __device__ explicit SwizzledRows(const void* rows) : address_(shared_address(rows) >> 4) {}
+  __device__ void advance(int bytes) { address_ += bytes >> 4; }
+
+  //   bits  63..62       45..32                        13..0
+  //         1: swizzle   from 8 rows to the next / 16  address / 16
+  [[nodiscard]] __device__ uint64_t descriptor(int row_offset_bytes) const {
+    return uint64_t{1} << 62 | uint64_t{1024 >> 4} << 32 | (address_ + (row_offset_bytes >> 4));
+  }
+
+ private:
+  uint32_t address_;
+};
+
+// Starts sums[0 .. kN / 2) += a (64 x 16) times b (16 x kN).
+template <int kN>
+__device__ void wgmma_bf16(float* sums, const Fragment& a, uint64_t b_descriptor) {
+  using Shape = cute::Shape<cute::_64, cute::Int<kN>, cute::_16>;
+  using Instruction =
+      decltype(cute::SM90::GMMA::rs_op_selector<cute::bfloat16_t, cute::bfloat16_t, float, Shape>());
+  [&]<int... kIdx>(std::integer_sequence<int, kIdx...>) {
+    Instruction::fma(a[0], a[1], a[2], a[3], b_descriptor, sums[kIdx]...);
+  }(std::make_integer_sequence<int, kN / 2>{});
+}
+
+__device__ inline void wgmma_fence() { cute::warpgroup_arrive(); }
+__device__ inline void wgmma_commit() { cute::warpgroup_commit_batch(); }
+template <int kStillRunning>
+__device__ void wgmma_wait() {
+  cute::warpgroup_wait<kStillRunning>();
+}
+
+}  // namespace moesaic::ptx
