@@ -9,6 +9,7 @@ import torch
 from moesaic._native import device_index, lib
 from moesaic._plan import Config, Plan, from_fields
 from moesaic._quantized import QuantizedTensor, as_fields
+from moesaic._workspace import default_workspace
 
 
 class Layer:
@@ -19,7 +20,7 @@ class Layer:
         self.packed_shape = (config.num_experts, lib.moe_expert_bytes(handle))
         self._handle = handle
         # Every call asks, and a look-up here is quicker than planning.
-        self.workspace_bytes = functools.lru_cache(maxsize=1024)(
+        self._workspace_bytes = functools.lru_cache(maxsize=1024)(
             lambda num_tokens, top_k: from_fields(lib.moe_plan(handle, num_tokens, top_k)).workspace_bytes
         )
 
@@ -32,12 +33,18 @@ class Layer:
         weights = [matrices.to(self.device) for matrices in (gate, up, down)]
         lib.moe_pack(self._handle, *map(as_fields, weights), packed)
 
-    def run(self, *tensors: torch.Tensor) -> None:
-        """Takes packed, x, topk_ids, topk_weights, out and workspace."""
-        _run(self._handle, *tensors)
-
-
-_run = lib.moe_run
+    def run(
+        self,
+        packed: torch.Tensor,
+        x: torch.Tensor,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+        out: torch.Tensor,
+        workspace: torch.Tensor | None,
+    ) -> None:
+        if workspace is None:
+            workspace = default_workspace(self.device, self._workspace_bytes(*topk_ids.shape))
+        lib.moe_run(self._handle, packed, x, topk_ids, topk_weights, out, workspace)
 
 
 @functools.cache

@@ -10,7 +10,6 @@ from moesaic._layer import Layer, layout_fingerprint
 from moesaic._native import lib, resolve_device
 from moesaic._plan import Config, Plan
 from moesaic._quantized import QuantizedTensor
-from moesaic._workspace import default_workspace
 
 InputScales = tuple[torch.Tensor, torch.Tensor]
 
@@ -110,22 +109,20 @@ class MoE(torch.nn.Module):
             out: Like `x`, and may be `x` itself.
             workspace: At least `workspace_bytes` contiguous bytes, lent for this call and holding anything.
         """
-        check_tensors(x=x, topk_ids=topk_ids, topk_weights=topk_weights)
-        if out is None:
-            out = torch.empty_like(x, memory_format=torch.contiguous_format)
-        else:
-            check_tensors(out=out)
-        rows = x, topk_ids, topk_weights, out
-        if x.dim() != 2 or topk_ids.dim() != 2:
-            rows = _as_rows(*rows)
-
-        layer = self._layer
-        if workspace is None:
-            workspace = default_workspace(layer.device, layer.workspace_bytes(*rows[1].shape))
-        else:
-            check_tensors(workspace=workspace)
-        layer.run(self.packed, *rows, workspace)
-        return out
+        try:
+            result = torch.empty_like(x, memory_format=torch.contiguous_format) if out is None else out
+            rows = x, topk_ids, topk_weights, result
+            if x.ndim != 2 or topk_ids.ndim != 2:
+                rows = _as_rows(*rows)
+            self._layer.run(self.packed, *rows, workspace)
+        except Exception:
+            # What is no tensor is named only now, since looking for it would slow every call.
+            optional = {
+                name: value for name, value in (("out", out), ("workspace", workspace)) if value is not None
+            }
+            check_tensors(x=x, topk_ids=topk_ids, topk_weights=topk_weights, **optional)
+            raise
+        return result
 
     def load_weights(
         self,
@@ -191,7 +188,7 @@ class MoE(torch.nn.Module):
                 f"The packed weights cannot become {target.dtype}. Use .to() or .cuda(), which keep them."
             )
         layer = self._layer if target.device == self._layer.device else self._bind(target.device)
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         self._layer = layer
         return self
 
@@ -213,10 +210,10 @@ class MoE(torch.nn.Module):
             self._layer = self._bind(self.packed.device)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_layer": self._stamp()}
+        return {**super().__getstate__(), "_layer": self._stamp()}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._check_stamp(state["_layer"])
         self._layer = self._bind(self.packed.device)
 

@@ -48,8 +48,8 @@ struct QuantizeBlock {
 
     std::array<uint32_t, Nvfp4Stack::kBlockWeights> codes{};
     for (int idx = 0; idx < Nvfp4Stack::kBlockWeights; ++idx) {
-      const uint32_t code = e2m1_code(values[idx] / unit);
-      codes[idx] = values[idx] == 0 ? 0 : code;  // Even where `unit` has underflowed.
+      // Zero stays zero even where `unit` has underflowed.
+      codes[idx] = e2m1_code(values[idx] / unit) & (magnitude_bits(values[idx]) == 0 ? 0 : 15);
     }
     out.scale(block) = static_cast<uint8_t>(scale);
     for (int idx = 0; idx < Nvfp4Stack::kBlockWeights; idx += 2) {

@@ -19,19 +19,20 @@ constexpr bool is_nan(float value) { return magnitude_bits(value) > 0x7F800000; 
 
 // s ee m: 0, 0.5, 1, 1.5, 2, 3, 4, 6 and their negatives.
 constexpr float e2m1_value(uint32_t code) {
-  const uint32_t exponent = code >> 1 & 3, mantissa = code & 1;
-  const uint32_t halves = exponent == 0 ? mantissa : (2 + mantissa) << (exponent - 1);
-  return static_cast<float>(halves) * ((code & 8) != 0 ? -0.5F : 0.5F);
+  const uint32_t halves =
+      0xC8643210 >> (code & 7) * 4 & 15;  // A table of nibbles: random codes defeat a branch.
+  return std::bit_cast<float>((code & 8) << 28 | magnitude_bits(static_cast<float>(halves) * 0.5F));
 }
 
-// Saturates, and NaN gives 6. The code is the number of midpoints passed; a tie passes those below an even
-// code.
+// Saturates, and NaN gives 6. The code is the number of midpoints passed, and a tie passes those that lie
+// below an even code. Comparing bits, not floats, lets a compiler vectorise this.
 constexpr uint32_t e2m1_code(float value) {
-  const float size = magnitude(value);
-  const auto count = [](bool passed) { return static_cast<uint32_t>(passed); };
-  const uint32_t code = count(size > 0.25F) + count(size >= 0.75F) + count(size > 1.25F) +
-                        count(size >= 1.75F) + count(size > 2.5F) + count(size >= 3.5F) + count(size > 5.0F);
-  return is_nan(value) ? 7 : sign_bit(value) << 3 | code;
+  const auto size = static_cast<int32_t>(magnitude_bits(value));
+  const auto bits = [](float midpoint) { return std::bit_cast<int32_t>(midpoint); };
+  const int code = int{size > bits(0.25F)} + int{size >= bits(0.75F)} + int{size > bits(1.25F)} +
+                   int{size >= bits(1.75F)} + int{size > bits(2.5F)} + int{size >= bits(3.5F)} +
+                   int{size > bits(5.0F)};
+  return (is_nan(value) ? 0 : sign_bit(value) << 3) | code;
 }
 
 // s eeee mmm: 2^-9 to 448, with no infinity.
