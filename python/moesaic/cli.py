@@ -92,7 +92,8 @@ def run(
         workload = checkpoint_workload(model, layer, device, engine)
     report = Report.start(device)
     report.cells.append(Cell(workload.shape, tokens, measure(workload, tokens, with_peers=False)))
-    _finish(report, json_path, lambda console: display.print_run(console, report, why_no_gpu))
+    _publish(report, json_path, lambda console: display.print_run(console, report, why_no_gpu))
+    _check_results(report)
 
 
 @app.command()
@@ -117,14 +118,18 @@ def bench(
     batch_sizes = [_parse_tokens(text) for text in _split(tokens)] or grid.tokens
 
     report = Report.start(device)
-    with _progress_bar() as progress:
-        task = progress.add_task("", total=len(shapes) * len(batch_sizes))
-        for layer_shape in shapes:
-            progress.update(task, description=layer_shape.name, refresh=True)
-            for cell in measure_shape(layer_shape, batch_sizes, device, engine):
-                report.cells.append(cell)
-                progress.update(task, advance=1, refresh=True)
-    _finish(report, json_path, lambda console: display.print_bench(console, report, why_no_gpu))
+    try:
+        with _progress_bar() as progress:
+            task = progress.add_task("", total=len(shapes) * len(batch_sizes))
+            for layer_shape in shapes:
+                progress.update(task, description=layer_shape.name, refresh=True)
+                for cell in measure_shape(layer_shape, batch_sizes, device, engine):
+                    report.cells.append(cell)
+                    progress.update(task, advance=1, refresh=True)
+    finally:
+        if report.cells:  # A failure or Ctrl-C does not lose the cells before it.
+            _publish(report, json_path, lambda console: display.print_bench(console, report, why_no_gpu))
+    _check_results(report)
 
 
 def main() -> None:
@@ -141,7 +146,7 @@ def _exit(status: int, error: BaseException) -> None:
     sys.exit(status)
 
 
-def _finish(report: Report, json_path: str | None, print_text: Callable[[Console], None]) -> None:
+def _publish(report: Report, json_path: str | None, print_text: Callable[[Console], None]) -> None:
     if json_path != _STDOUT:
         print_text(_console())
     if json_path is not None:
@@ -151,6 +156,8 @@ def _finish(report: Report, json_path: str | None, print_text: Callable[[Console
         else:
             Path(json_path).write_text(text, encoding="utf-8")
 
+
+def _check_results(report: Report) -> None:
     if not report.results:
         raise MemoryError("No cell fits in memory. Choose a smaller --shape or fewer --tokens.")
     if errors := [result.ours.error for result in report.results if not result.is_accurate]:

@@ -128,6 +128,22 @@ def test_bench_on_a_cpu_counts_the_faster_torch(moesaic):
     assert document["recorded"] == {}
 
 
+def test_bench_keeps_the_cells_before_a_failure(moesaic, monkeypatch):
+    run = Ours.run
+
+    def fail_beyond_one_token(self, weights, call, out):
+        if len(call.x) > 1:
+            raise RuntimeError("The device failed.")
+        run(self, weights, call, out)
+
+    monkeypatch.setattr(Ours, "run", fail_beyond_one_token)
+    status, out, err = moesaic(
+        "bench", "--shape", "small", "--tokens", "1,2", "--device", "cpu", "--json", "-"
+    )
+    assert (status, err) == (1, "Error: The device failed.\n")
+    assert [cell["tokens"] for cell in json.loads(out)["cells"]] == [1]
+
+
 @pytest.mark.parametrize(("tokens", "expected_status"), [("1,1000000", 0), ("1000000", 1)])
 def test_bench_reports_what_does_not_fit(moesaic, monkeypatch, tokens, expected_status):
     monkeypatch.setattr(memory, "available_host_bytes", lambda: 10**8)
