@@ -45,6 +45,8 @@ def clang_flags(entry: dict[str, str]) -> Iterator[str]:
         # The device's pass sees the host's code too, and besides it all that is under __CUDA_ARCH__.
         yield from ("-xcuda", "--cuda-device-only", "--cuda-gpu-arch=sm_90a", f"--cuda-path={toolkit}")
         yield from ("-nocudalib", "-Wno-unknown-cuda-version", f"-isystem{toolkit}/include/cccl")
+        # Faced with a toolkit newer than it knows, clang would launch kernels as CUDA 9.0 did.
+        yield from ("-Xclang", "-target-sdk-version=12.8")
 
 
 def check(source: Path, flags: list[str]) -> bool:
