@@ -45,4 +45,5 @@ struct Translated<kFunction> {
 }  // namespace moesaic::bindings
 
 // Makes a function an attribute of moesaic._native.lib, under its own name.
-#define MOESAIC_EXPORT(name) TVM_FFI_DLL_EXPORT_TYPED_FUNC(name, ::moesaic::bindings::Translated<&name>::call)
+#define MOESAIC_EXPORT(name) \
+  TVM_FFI_DLL_EXPORT_TYPED_FUNC(name, ::moesaic::bindings::Translated<&(name)>::call)

@@ -61,7 +61,7 @@ Reason why_bad_batch(Batch batch) {
 }
 
 Reason why_not_on_cpu(const PlanOptions& options) {
-  if (options.engine.value_or(Engine::kCpu) != Engine::kCpu) {
+  if (options.engine && *options.engine != Engine::kCpu) {
     return message("engine is '", *options.engine,
                    "', which needs a GPU, but the device is the CPU. Leave it unset.");
   }

@@ -1,4 +1,4 @@
-find_package(GTest REQUIRED)
+include("${PROJECT_SOURCE_DIR}/cmake/GoogleTest.cmake")
 include(GoogleTest)
 
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)

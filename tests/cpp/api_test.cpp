@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <stdexcept>
 #include <vector>
 
@@ -22,7 +23,8 @@ class Call : public testing::Test {
 
   Call() {
     layer.pack();
-    for (size_t idx = 0; idx < x.size(); ++idx) x[idx] = bf16_code(static_cast<float>(1 + idx / kHidden));
+    for (int token = 0; token < kTokens; ++token)
+      std::fill_n(&x[token * kHidden], kHidden, bf16_code(1.0F + token));
   }
 
   // With weights of 1, a token of all v has gate = up = 32 v, which SiLU leaves as it is.

@@ -4,13 +4,12 @@ import json
 import os
 import subprocess
 import sys
-from importlib import metadata
 from typing import NamedTuple
 
 import pytest
 
 import tiny_models
-from moesaic import cli
+from moesaic import __version__, cli
 from moesaic.bench import memory, rotation
 from moesaic.bench.contenders import Ours
 from moesaic.bench.shapes import SHAPES, Shape
@@ -109,7 +108,7 @@ def test_bench_prints_a_table_and_writes_json(moesaic, device, tmp_path):
     assert status == 0
     assert document["version"] == 1
     assert document["device"]["type"] in str(device)
-    assert document["versions"]["moesaic"] == metadata.version("moesaic")
+    assert document["versions"]["moesaic"] == __version__
     assert [cell["tokens"] for cell in document["cells"]] == [1, 3, 70]
     rows = [line.split() for line in out.splitlines() if line.split()[:1] == ["small"]]
     for cell, row in zip(document["cells"], rows, strict=True):

@@ -50,7 +50,7 @@ class LaneWeights {
   static __device__ __nv_bfloat162 as_bf16(uint32_t bits) {
     return __builtin_bit_cast(__nv_bfloat162_raw, bits);
   }
-  static __device__ uint32_t scaled(uint32_t pair, __nv_bfloat162 scale) {
+  static __device__ uint32_t scaled(uint32_t pair, const __nv_bfloat162& scale) {
     return __builtin_bit_cast(uint32_t, __nv_bfloat162_raw(__hmul2(as_bf16(pair), scale)));
   }
 

@@ -25,7 +25,7 @@ __device__ inline float routing_weight(const StridedMatrix& weights, int token, 
 }
 
 __device__ inline void add_weighted(LaneSums& sums, float weight, uint4 partial) {
-  const std::array words{partial.x, partial.y, partial.z, partial.w};
+  const std::array<uint32_t, 4> words{partial.x, partial.y, partial.z, partial.w};
 #pragma unroll
   for (int i = 0; i < kLaneColumns / 2; ++i) {
     const float2 pair = widen_bf16(words[i]);

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <cute/arch/mma_sm80.hpp>
-#include <type_traits>
 
 #include "cuda/ptx/copy.cuh"
 #include "format/layout.h"
@@ -52,19 +51,6 @@ __device__ inline uint32_t transpose_matrix(uint32_t pair) {
 __device__ inline void mma_bf16(float* sums, const Fragment& a, uint32_t b_low, uint32_t b_high) {
   cute::SM80_16x8x16_F32BF16BF16F32_TN::fma(sums[0], sums[1], sums[2], sums[3], a[0], a[1], a[2], a[3], b_low,
                                             b_high, sums[0], sums[1], sums[2], sums[3]);
-}
-
-// Keeps the compiler from moving work on these registers past this point.
-template <int kCount, class Register>
-__device__ void pin_registers(Register* registers) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    if constexpr (std::is_same_v<Register, float>) {
-      asm volatile("" : "+f"(registers[i])::"memory");
-    } else {
-      asm volatile("" : "+r"(registers[i])::"memory");
-    }
-  }
 }
 
 template <int kNumRegisters>

@@ -39,6 +39,13 @@ __device__ void wgmma_bf16(float* sums, const Fragment& a, uint64_t b_descriptor
   }(std::make_integer_sequence<int, kN / 2>{});
 }
 
+// Keeps the compiler from moving work on these registers past a wgmma fence or wait.
+template <int kCount, class Register>
+__device__ void pin_registers(Register* registers) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(registers[i]);
+}
+
 __device__ inline void wgmma_fence() { cute::warpgroup_arrive(); }
 __device__ inline void wgmma_commit() { cute::warpgroup_commit_batch(); }
 template <int kStillRunning>
