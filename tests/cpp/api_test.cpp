@@ -31,14 +31,14 @@ class Call : public testing::Test {
   static uint16_t output_for(float value) { return bf16_code(kIntermediate * (32 * value) * (32 * value)); }
 
   auto run() {
-    return [this] { layer.moe.run(packed, inputs, out, workspace); };
+    return [this] { layer.moe().run(packed, inputs, out, workspace); };
   }
 
   TestLayer layer{2, kHidden, kIntermediate};
   std::vector<uint16_t> x = std::vector<uint16_t>(kTokens * kHidden), y = x;
   std::vector<int32_t> ids{0, 1, 1};
   std::vector<float> weights{1, 1, 1};
-  std::vector<uint8_t> scratch = std::vector<uint8_t>(layer.moe.plan({kTokens, 1}).workspace_bytes);
+  std::vector<uint8_t> scratch = std::vector<uint8_t>(layer.moe().plan({kTokens, 1}).workspace_bytes);
 
   TensorView packed = layer.packed();
   MoeInputs inputs{contiguous(x.data(), DType::kBf16, {kTokens, kHidden}),
@@ -123,7 +123,7 @@ TEST_F(Call, RefusesASmallWorkspaceBeforeWriting) {
 TEST(PackArguments, MembersMustAgreeAndLieOutsideTheDestination) {
   TestLayer layer(2, 32, 16);
   MoeWeights weights = layer.weights();
-  const auto pack = [&] { layer.moe.pack(weights, layer.packed()); };
+  const auto pack = [&] { layer.moe().pack(weights, layer.packed()); };
   weights.up.scales.data = layer.packed_bytes.data();
   EXPECT_THAT(pack, refuses("packed overlaps up.scales"));
   weights.up.global_scale.ndim = 0;

@@ -34,20 +34,19 @@ struct TestLayer {
 
   TestLayer(int64_t num_experts, int64_t hidden, int64_t intermediate)
       : config{.hidden = hidden, .intermediate = intermediate, .num_experts = num_experts},
-        moe(config, Device{}),
         gate(num_experts, intermediate, hidden),
         up(gate),
         down(num_experts, hidden, intermediate),
-        packed_bytes(num_experts * moe.packed_expert_bytes(), kUnwritten) {}
+        packed_bytes(num_experts * moe().packed_expert_bytes(), kUnwritten) {}
 
+  [[nodiscard]] Moe moe() const { return {config, Device{}}; }
   MoeWeights weights() { return {gate.view(), up.view(), down.view()}; }
   TensorView packed() {
-    return contiguous(packed_bytes.data(), DType::kUint8, {config.num_experts, moe.packed_expert_bytes()});
+    return contiguous(packed_bytes.data(), DType::kUint8, {config.num_experts, moe().packed_expert_bytes()});
   }
-  void pack() { moe.pack(weights(), packed()); }
+  void pack() { moe().pack(weights(), packed()); }
 
   MoeConfig config;
-  Moe moe;
   TestMatrices gate, up, down;
   std::vector<uint8_t> packed_bytes;
 };
