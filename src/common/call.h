@@ -1,18 +1,30 @@
-// One call of an expert layer, once its arguments have been checked: what a back end is given.
+// A layer and one call of it, once they have been checked: what a back end is given.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
+#include "format/layout.h"
+#include "moesaic/formats.h"
 #include "moesaic/tensor.h"
 
 namespace moesaic {
 
+// All that is fixed when a layer is built.
+struct LayerSpec {
+  ExpertLayout layout{};
+  InputFormat input_format = InputFormat::kNone;
+  bool has_expert_input_scales = false;  // FC1's stored input scale may differ between experts.
+  Activation activation{};               // A linear layer has none.
+  DType dtype = DType::kBf16;            // Of the output, and of tokens that are not quantised.
+  bool is_deterministic = true;
+};
+
 // A matrix with any strides, aligned only to its element.
 struct StridedMatrix {
-  void* data;
-  int64_t row_stride, column_stride;  // In elements.
-  DType dtype;
+  void* data = nullptr;
+  int64_t row_stride = 0, column_stride = 0;  // In elements.
+  DType dtype = DType::kUint8;
 
   template <class Element>
   [[nodiscard]] constexpr Element& at(int64_t row, int64_t column) const {
@@ -22,13 +34,31 @@ struct StridedMatrix {
 
 constexpr int kWorkspaceAlignment = 256;
 
-struct MoeCall {
-  const std::byte* packed;  // [E][ExpertLayout::expert_bytes], aligned to 16 bytes or more.
-  int num_tokens;           // At least one.
-  int top_k;
-  StridedMatrix x, topk_ids, topk_weights;
-  StridedMatrix out;     // May be the very same view as x, and otherwise overlaps nothing.
-  std::byte* workspace;  // Holds anything. Aligned to kWorkspaceAlignment.
+struct LayerCall {
+  const std::byte* packed = nullptr;  // [E][ExpertLayout::expert_bytes], aligned to 16 bytes or more.
+  // If the layout borrows_matrix(): [N, K], its column stride 1, and its rows aligned to 16 bytes.
+  StridedMatrix matrix{};
+
+  int num_tokens = 0;  // At least one.
+  int top_k = 1;
+
+  // Tokens that arrive in the layer's input format have scales, and x then holds their codes: kUint8 pairs
+  // or kFloat8E4m3. The scale of element k is at (token, k / block_size()), or at (token, 0) if a row has
+  // one. It is kFloat8E4m3, kUint8 (UE8M0), kFp32, kBf16 or kFp16. The layer's stored scale for FC1 is
+  // unused.
+  StridedMatrix x{}, x_scales{};
+  const float* x_global_scale = nullptr;  // NVFP4's.
+
+  StridedMatrix topk_ids{}, topk_weights{};  // A linear layer has none.
+  // If there is a map, an id from 0 to num_mapped_ids - 1 names expert_map[id], which may itself be no
+  // expert.
+  const int32_t* expert_map = nullptr;
+  int num_mapped_ids = 0;
+
+  StridedMatrix out{};             // For experts it may be the very same view as x. It overlaps nothing else.
+  std::byte* workspace = nullptr;  // Holds anything. Aligned to kWorkspaceAlignment.
+
+  [[nodiscard]] constexpr bool has_quantized_tokens() const { return x_scales.data != nullptr; }
 };
 
 }  // namespace moesaic

@@ -1,0 +1,40 @@
+// FP8 with floating-point scales: by 128 x 128 block, by channel, or by tensor.
+//
+// Such a scale times a code is not exact in BF16, so each atom's products are summed apart, and the sum is
+// scaled in FP32. An atom never crosses a block. The scales of channels and tensors are applied once, at
+// the end, and their atoms hold scales of 1.
+#pragma once
+
+#include <cstdint>
+
+#include "format/codes.h"
+#include "format/layout.h"
+
+namespace moesaic {
+
+struct alignas(16) AtomScales {
+  float even, odd;  // Of the strip's even and odd rows.
+};
+
+// For 16-bit tokens.
+struct Fp8 : E4m3Codes {
+  static constexpr Packing kPacking = Packing::kFp8;
+  static constexpr float kDecodeFactor = 1;
+  struct alignas(16) Atom {
+    AtomCodes codes;
+    AtomScales scales;
+  };
+};
+
+// For FP8 tokens, on the FP8 tensor cores. An atom has 128 of K, and its codes are as they were:
+// byte i of codes[step][lane][reg] is the one at atom_position<4>(lane, step, reg, i).
+struct Fp8ForFp8 {
+  static constexpr Packing kPacking = Packing::kFp8ForFp8;
+  static constexpr float kDecodeFactor = 1;
+  struct alignas(16) Atom {
+    LaneWordsOfAtom<kAtomSteps> codes;
+    AtomScales scales;
+  };
+};
+
+}  // namespace moesaic

@@ -1,0 +1,65 @@
+// Every way of storing weights, and which one a layer takes.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "format/fp8.h"
+#include "format/layout.h"
+#include "format/mx.h"
+#include "format/nvfp4.h"
+#include "moesaic/formats.h"
+
+namespace moesaic {
+
+// 16-bit weights stay row-major. An atom is only what a GPU copies at a time.
+template <Packing kPackingName>
+struct RowMajor {
+  static constexpr Packing kPacking = kPackingName;
+  static constexpr float kDecodeFactor = 1;
+  using Atom = std::array<uint16_t, std::size_t{kStripRows} * kAtomK>;
+};
+using Bf16Rows = RowMajor<Packing::kBf16>;
+using Fp16Rows = RowMajor<Packing::kFp16>;
+
+constexpr bool is_row_major(Packing packing) {
+  return packing == Packing::kBf16 || packing == Packing::kFp16;
+}
+constexpr bool has_atom_scales(Packing packing) {
+  return packing == Packing::kFp8 || packing == Packing::kFp8ForFp8;
+}
+
+// Returns visit.operator()<the policy type>().
+template <class Visitor>
+constexpr decltype(auto) with_packing(Packing packing, Visitor visit) {
+  switch (packing) {
+    case Packing::kNvfp4: return visit.template operator()<Nvfp4>();
+    case Packing::kMxfp4: return visit.template operator()<Mxfp4>();
+    case Packing::kMxfp8: return visit.template operator()<Mxfp8>();
+    case Packing::kFp8: return visit.template operator()<Fp8>();
+    case Packing::kFp8ForFp8: return visit.template operator()<Fp8ForFp8>();
+    case Packing::kBf16: return visit.template operator()<Bf16Rows>();
+    default: return visit.template operator()<Fp16Rows>();
+  }
+}
+
+constexpr AtomShape atom_shape(Packing packing) {
+  return {.packing = packing,
+          .k = packing == Packing::kFp8ForFp8 ? kFp8AtomK : kAtomK,
+          .bytes = with_packing(packing, []<class Weights> { return int{sizeof(typename Weights::Atom)}; }),
+          .is_row_major = is_row_major(packing)};
+}
+
+constexpr Packing packing_for(Format format, InputFormat input_format) {
+  switch (format) {
+    case Format::kNvfp4: return Packing::kNvfp4;
+    case Format::kMxfp4: return Packing::kMxfp4;
+    case Format::kMxfp8: return Packing::kMxfp8;
+    case Format::kBf16: return Packing::kBf16;
+    case Format::kFp16: return Packing::kFp16;
+    default: return input_format == InputFormat::kNone ? Packing::kFp8 : Packing::kFp8ForFp8;
+  }
+}
+
+}  // namespace moesaic
