@@ -1,9 +1,8 @@
-// The expert layer on the CPU.
+// Expert and linear layers on the CPU.
 #pragma once
 
 #include "common/call.h"
 #include "cpu/instruction_set.h"
-#include "format/layout.h"
 #include "moesaic/plan.h"
 
 namespace moesaic::cpu {
@@ -12,7 +11,7 @@ namespace moesaic::cpu {
 DeviceSpec describe();
 
 // Pure. The workspace is bounded, does not shrink as the batch grows, and starts aligned.
-Plan plan(const ExpertLayout& layout, Batch batch, const DeviceSpec& device);
+Plan plan(const LayerSpec& spec, Batch batch, const DeviceSpec& device);
 
 // As many as OpenMP would give a parallel region here, or one without OpenMP.
 int max_threads();
@@ -23,6 +22,6 @@ struct RunOptions {
   int num_threads = max_threads();
 };
 
-void run_moe(const ExpertLayout& layout, const MoeCall& call, const RunOptions& options = {});
+void run_layer(const LayerSpec& spec, const LayerCall& call, const RunOptions& options = {});
 
 }  // namespace moesaic::cpu
