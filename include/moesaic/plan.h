@@ -6,12 +6,10 @@
 #include <string>
 #include <string_view>
 
-#include "moesaic/quantize.h"
+#include "moesaic/formats.h"
 #include "moesaic/tensor.h"
 
 namespace moesaic {
-
-enum class Activation : uint8_t { kSwiglu };
 
 enum class Engine : uint8_t { kCpu, kMma, kWgmma };
 
@@ -21,8 +19,23 @@ struct MoeConfig {
   int64_t hidden = 0;
   int64_t intermediate = 0;
   int64_t num_experts = 0;
-  Activation activation = Activation::kSwiglu;
-  DType dtype = DType::kBf16;  // Of the tokens and the output.
+  Activation activation{};     // kRelu2 has no gate.
+  DType dtype = DType::kBf16;  // Of the output, and of tokens that are not quantised: kBf16 or kFp16.
+  InputFormat input_format = InputFormat::kNone;
+  bool has_expert_input_scales = false;  // The first GEMM's stored input scale is [E], and not [].
+  bool has_gate_bias = false, has_up_bias = false, has_down_bias = false;
+  bool is_deterministic = true;  // Otherwise a GPU may add a token's experts in any order.
+};
+
+// What a linear layer computes.
+struct LinearConfig {
+  Format format = Format::kNvfp4;
+  int64_t in_features = 0;
+  int64_t out_features = 0;    // Of all the parts together.
+  int64_t num_parts = 1;       // Matrices along out_features, each with its own scales.
+  DType dtype = DType::kBf16;  // Of the output, and of tokens that are not quantised: kBf16 or kFp16.
+  InputFormat input_format = InputFormat::kNone;
+  bool has_bias = false;
 };
 
 struct Batch {
@@ -70,8 +83,12 @@ struct Plan {
 // Why the layer cannot run there, or nothing if it can.
 std::optional<std::string> why_unsupported(const MoeConfig& config, Batch batch, const DeviceSpec& device,
                                            const PlanOptions& options = {});
+std::optional<std::string> why_unsupported(const LinearConfig& config, int64_t num_tokens,
+                                           const DeviceSpec& device, const PlanOptions& options = {});
 
 // Throws std::invalid_argument where why_unsupported() has a reason.
 Plan plan(const MoeConfig& config, Batch batch, const DeviceSpec& device, const PlanOptions& options = {});
+Plan plan(const LinearConfig& config, int64_t num_tokens, const DeviceSpec& device,
+          const PlanOptions& options = {});
 
 }  // namespace moesaic

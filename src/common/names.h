@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "common/message.h"
+#include "moesaic/formats.h"
 #include "moesaic/plan.h"
 
 namespace moesaic {
@@ -17,8 +18,18 @@ constexpr auto names_of(DType /*type*/) {
   return std::to_array<std::string_view>(
       {"uint8", "float8_e4m3fn", "bfloat16", "float16", "float32", "float64", "int32", "int64"});
 }
-constexpr auto names_of(Format /*type*/) { return std::to_array<std::string_view>({"nvfp4"}); }
-constexpr auto names_of(Activation /*type*/) { return std::to_array<std::string_view>({"swiglu"}); }
+constexpr auto names_of(Format /*type*/) {
+  return std::to_array<std::string_view>(
+      {"nvfp4", "mxfp4", "mxfp8", "fp8_block", "fp8_channel", "fp8_tensor", "bf16", "fp16"});
+}
+constexpr auto names_of(InputFormat /*type*/) {
+  return std::to_array<std::string_view>(
+      {"None", "nvfp4", "mxfp4", "mxfp8", "fp8_block", "fp8_block_ue8m0", "fp8_channel", "fp8_tensor"});
+}
+constexpr auto names_of(ActivationKind /*type*/) {
+  return std::to_array<std::string_view>(
+      {"swiglu", "swiglu_oai", "swiglu_step", "geglu", "geglu_tanh", "relu2"});
+}
 constexpr auto names_of(Engine /*type*/) { return std::to_array<std::string_view>({"cpu", "mma", "wgmma"}); }
 
 template <class Enum>

@@ -2,13 +2,17 @@
 #include "moesaic/plan.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
+#include <initializer_list>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "common/message.h"
 #include "common/names.h"
 #include "cpu/moe.h"
+#include "format/block_scale.h"
 #include "plan/devices.h"
 #include "plan/launch_plan.h"
 #include "plan/problem.h"
@@ -19,32 +23,100 @@ namespace {
 using Reason = std::optional<std::string>;
 
 constexpr int64_t kMaxFeatures = 65536;
+constexpr int64_t kMaxOutFeatures = 262144;  // Of a linear layer, which may hold a vocabulary.
 constexpr int64_t kMaxTokens = (int64_t{1} << 31) - 1;
 
-Reason why_bad_features(const char* name, int64_t size) {
-  constexpr int kBlock = Nvfp4::kWeightsPerScale;
-  if (size < kBlock || size > kMaxFeatures) {
-    return message(name, " is ", size, ", but must be from ", kBlock, " to ", kMaxFeatures, ". ",
-                   size < kBlock ? "Pad the weights with zeros." : "Split the weights over several layers.");
+Reason first_of(std::initializer_list<Reason> reasons) {
+  const auto* found = std::ranges::find_if(reasons, [](const Reason& reason) { return reason.has_value(); });
+  return found == reasons.end() ? std::nullopt : *found;
+}
+
+std::vector<InputFormat> input_formats_for(Format format) {
+  using enum InputFormat;
+  switch (format) {
+    case Format::kNvfp4: return {kNone, kNvfp4};
+    case Format::kMxfp4: return {kNone, kMxfp4, kMxfp8, kFp8Block, kFp8BlockUe8m0};
+    case Format::kMxfp8: return {kNone, kMxfp8};
+    case Format::kFp8Block:
+    case Format::kFp8Channel:
+    case Format::kFp8Tensor: return {kNone, kFp8Block, kFp8BlockUe8m0, kFp8Channel, kFp8Tensor};
+    default: return {kNone};
   }
-  if (size % kBlock != 0) {
-    return message(name, " is ", size, ", but nvfp4 needs a multiple of ", kBlock,
-                   ", its scale block. Pad the weights with zeros to ", round_up(size, kBlock), ".");
+}
+
+Reason why_bad_pairing(Format format, InputFormat input_format) {
+  const std::vector<InputFormat> allowed = input_formats_for(format);
+  if (std::ranges::find(allowed, input_format) != allowed.end()) return std::nullopt;
+  return message("input_format is '", input_format, "', but no kernel pairs that with ", format,
+                 " weights. Use ", one_of(allowed), ".");
+}
+
+Reason why_bad_dtype(Format format, DType dtype) {
+  if (dtype != DType::kBf16 && dtype != DType::kFp16) {
+    return message("dtype is ", dtype, ", but tokens must be bfloat16 or float16. Convert them.");
+  }
+  if (format == (dtype == DType::kBf16 ? Format::kFp16 : Format::kBf16)) {
+    return message("dtype is ", dtype, ", but ", format,
+                   " weights take tokens of their own type. Convert the tokens or the weights.");
   }
   return std::nullopt;
 }
 
+Reason why_out_of_range(const char* name, int64_t size, int64_t max_size) {
+  if (size >= 1 && size <= max_size) return std::nullopt;
+  return message(name, " is ", size, ", but must be from 1 to ", max_size, ". ",
+                 size < 1 ? "Pad the weights with zeros." : "Split the weights over several layers.");
+}
+
+// Only FP8 may end inside a scale block. No input format that pairs with these has a coarser whole block.
+Reason why_bad_k(const char* name, int64_t size, Format format) {
+  if (Reason reason = why_out_of_range(name, size, kMaxFeatures)) return reason;
+  const bool is_mx = format == Format::kMxfp4 || format == Format::kMxfp8;
+  const int block = is_mx ? Mxfp4::kWeightsPerScale : format == Format::kNvfp4 ? Nvfp4::kWeightsPerScale : 1;
+  if (size % block == 0) return std::nullopt;
+  return message(name, " is ", size, ", but ", format, " needs a multiple of ", block,
+                 ", its scale block. Pad the weights with zeros to ", round_up(size, block), ".");
+}
+
+Reason why_bad_activation(const Activation& activation) {
+  const auto [kind, limit, alpha, beta] = activation;
+  if (!(limit > 0)) return message("limit is ", limit, ", but must be above 0. Leave it unset for no clamp.");
+  if (!std::isfinite(alpha)) return message("alpha is ", alpha, ", but must be finite.");
+  if (!std::isfinite(beta)) return message("beta is ", beta, ", but must be finite.");
+  const bool has_sigmoid = kind == ActivationKind::kSwiglu || kind == ActivationKind::kSwigluOai ||
+                           kind == ActivationKind::kSwigluStep;
+  if (!has_sigmoid && alpha != 1)
+    return message("alpha is ", alpha, ", but ", kind, " has none. Leave it unset.");
+  if (!has_gate(activation) && beta != 0)
+    return message("beta is ", beta, ", but ", kind, " has none. Leave it unset.");
+  return std::nullopt;
+}
+
 Reason why_bad_config(const MoeConfig& config) {
-  if (config.dtype != DType::kBf16) {
-    return message("dtype is ", config.dtype, ", but tokens must be bfloat16. Convert them.");
-  }
   if (config.num_experts < 1 || config.num_experts > kMaxExperts) {
     return message(
         "num_experts is ", config.num_experts, ", but must be from 1 to ", kMaxExperts, ".",
         config.num_experts < 1 ? "" : " Split the experts over several layers and add their outputs.");
   }
-  if (Reason reason = why_bad_features("hidden", config.hidden)) return reason;
-  return why_bad_features("intermediate", config.intermediate);
+  if (config.has_gate_bias && !has_gate(config.activation)) {
+    return message("gate_bias is given, but ", config.activation.kind, " has no gate. Leave it out.");
+  }
+  if (config.has_expert_input_scales && !has_stored_scale(config.input_format)) {
+    return message("input_scales is given, but input_format ", config.input_format,
+                   " takes no stored scale. Leave it out.");
+  }
+  return first_of(
+      {why_bad_pairing(config.format, config.input_format), why_bad_dtype(config.format, config.dtype),
+       why_bad_k("hidden", config.hidden, config.format),
+       why_bad_k("intermediate", config.intermediate, config.format), why_bad_activation(config.activation)});
+}
+
+Reason why_bad_config(const LinearConfig& config) {
+  return first_of({why_bad_pairing(config.format, config.input_format),
+                   why_bad_dtype(config.format, config.dtype),
+                   why_bad_k("in_features", config.in_features, config.format),
+                   why_out_of_range("out_features", config.out_features, kMaxOutFeatures),
+                   why_out_of_range("num_parts", config.num_parts, config.out_features)});
 }
 
 Reason why_bad_batch(Batch batch) {
@@ -93,6 +165,10 @@ Reason why_not_on_gpu(const DeviceSpec& gpu, const PlanOptions& options) {
   return std::nullopt;
 }
 
+Reason why_not_on(const DeviceSpec& device, const PlanOptions& options) {
+  return device.type == DeviceType::kCpu ? why_not_on_cpu(options) : why_not_on_gpu(device, options);
+}
+
 }  // namespace
 
 void check_batch(Batch batch) {
@@ -101,22 +177,34 @@ void check_batch(Batch batch) {
 
 Reason why_unsupported(const MoeConfig& config, Batch batch, const DeviceSpec& device,
                        const PlanOptions& options) {
-  if (Reason reason = why_bad_config(config)) return reason;
-  if (Reason reason = why_bad_batch(batch)) return reason;
-  return device.type == DeviceType::kCpu ? why_not_on_cpu(options) : why_not_on_gpu(device, options);
+  return first_of({why_bad_config(config), why_bad_batch(batch), why_not_on(device, options)});
+}
+
+Reason why_unsupported(const LinearConfig& config, int64_t num_tokens, const DeviceSpec& device,
+                       const PlanOptions& options) {
+  return first_of({why_bad_config(config), why_bad_batch({num_tokens, 1}), why_not_on(device, options)});
+}
+
+Plan plan(const LayerSpec& spec, Batch batch, const DeviceSpec& device, const PlanOptions& options) {
+  check_batch(batch);
+  // Back ends never see an empty batch.
+  const Batch planned{std::max<int64_t>(batch.num_tokens, 1), batch.top_k};
+  Plan result = device.type == DeviceType::kCpu
+                    ? cpu::plan(spec, planned, device)
+                    : summarize(plan_launch(spec, planned, device, options), spec, planned);
+  result.workspace_bytes = batch.num_tokens == 0 ? 0 : with_alignment_slack(result.workspace_bytes);
+  return result;
 }
 
 Plan plan(const MoeConfig& config, Batch batch, const DeviceSpec& device, const PlanOptions& options) {
   if (const Reason reason = why_unsupported(config, batch, device, options)) refuse(*reason);
+  return plan(spec_of(config), batch, device, options);
+}
 
-  const ExpertLayout layout = layout_of(config);
-  const Batch planned{std::max<int64_t>(batch.num_tokens, 1),
-                      batch.top_k};  // Back ends never see an empty batch.
-  Plan result = device.type == DeviceType::kCpu
-                    ? cpu::plan(layout, planned, device)
-                    : summarize(plan_launch(layout, planned, device, options), layout, planned);
-  result.workspace_bytes = batch.num_tokens == 0 ? 0 : with_alignment_slack(result.workspace_bytes);
-  return result;
+Plan plan(const LinearConfig& config, int64_t num_tokens, const DeviceSpec& device,
+          const PlanOptions& options) {
+  if (const Reason reason = why_unsupported(config, num_tokens, device, options)) refuse(*reason);
+  return plan(spec_of(config), {num_tokens, 1}, device, options);
 }
 
 }  // namespace moesaic

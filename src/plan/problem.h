@@ -5,7 +5,7 @@
 
 #include "common/call.h"
 #include "format/layout.h"
-#include "format/nvfp4.h"
+#include "format/packings.h"
 #include "moesaic/plan.h"
 
 namespace moesaic {
@@ -13,11 +13,43 @@ namespace moesaic {
 // Throws std::invalid_argument for a batch that no layer can run.
 void check_batch(Batch batch);
 
-// The configuration has passed why_unsupported().
-constexpr ExpertLayout layout_of(const MoeConfig& config) {
-  return expert_layout(static_cast<int>(config.hidden), static_cast<int>(config.intermediate),
-                       static_cast<int>(config.num_experts), sizeof(Nvfp4::Atom));
+constexpr bool has_gate(Activation activation) { return activation.kind != ActivationKind::kRelu2; }
+
+// Here and below, the configuration has passed why_unsupported().
+constexpr LayerSpec spec_of(const MoeConfig& config) {
+  const LayoutRequest request{
+      .kind = has_gate(config.activation) ? LayerKind::kGatedExperts : LayerKind::kUngatedExperts,
+      .atom = atom_shape(packing_for(config.format, config.input_format)),
+      .hidden = static_cast<int>(config.hidden),
+      .intermediate = static_cast<int>(config.intermediate),
+      .num_experts = static_cast<int>(config.num_experts),
+      .has_row_scales = config.format == Format::kFp8Channel,
+      .has_fc1_biases = config.has_gate_bias || config.has_up_bias,
+      .has_fc2_biases = config.has_down_bias};
+  return {.layout = expert_layout(request),
+          .input_format = config.input_format,
+          .has_expert_input_scales = config.has_expert_input_scales,
+          .activation = config.activation,
+          .dtype = config.dtype,
+          .is_deterministic = config.is_deterministic};
 }
+
+constexpr LayerSpec spec_of(const LinearConfig& config) {
+  const Packing packing = packing_for(config.format, config.input_format);
+  // What is left of a matrix's scales once its atoms hold theirs goes in the header, or else in its rows.
+  const bool has_part_scales =
+      config.num_parts > 1 && config.format != Format::kFp8Block && !is_row_major(packing);
+  const LayoutRequest request{.kind = LayerKind::kLinear,
+                              .atom = atom_shape(packing),
+                              .hidden = static_cast<int>(config.in_features),
+                              .intermediate = static_cast<int>(config.out_features),
+                              .has_row_scales = config.format == Format::kFp8Channel || has_part_scales,
+                              .has_fc1_biases = config.has_bias};
+  return {.layout = expert_layout(request), .input_format = config.input_format, .dtype = config.dtype};
+}
+
+// Throws std::invalid_argument for a batch that no layer can run.
+Plan plan(const LayerSpec& spec, Batch batch, const DeviceSpec& device, const PlanOptions& options);
 
 // What to ask a caller for, so that a back end finds `aligned_bytes` wherever the workspace starts.
 constexpr int64_t with_alignment_slack(int64_t aligned_bytes) { return aligned_bytes + kWorkspaceAlignment; }
