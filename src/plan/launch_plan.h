@@ -3,51 +3,52 @@
 
 #include <cstdint>
 
+#include "common/call.h"
 #include "format/layout.h"
 #include "moesaic/plan.h"
+#include "plan/workspace.h"
 
 namespace moesaic {
 
 constexpr int kMaxExperts = 1024;
 constexpr int kMaxTopK = kWarpLanes;  // The sum gives each slot a lane.
 
-constexpr int kMaxChunkPairs = 65535;     // Rows and tokens are numbered in 16 bits.
-constexpr int kMaxBlockSortPairs = 1024;  // Up to here, every block sorts the pairs for itself.
-constexpr int64_t kMaxWorkspaceBytes = (int64_t{1} << 30) - 4096;  // Leaves room to align it.
+constexpr int kMaxBlockSortPairs = 1024;
 
 constexpr int kMaxStages = 8;
 constexpr int kStageAlignment = 1024;     // Eight rows of tokens: the period of their swizzle.
-constexpr int kControlBytes = 18 * 1024;  // The shared memory before the stages.
+constexpr int kControlBytes = 19 * 1024;  // The shared memory before the stages.
 
-// Offsets in bytes. Each buffer holds one chunk of tokens.
-struct WorkspaceLayout {
-  int64_t group_counters;  // int [group]: the FC1 tiles finished.
-  int64_t token_of_row;    // uint16 [row]
-  int64_t row_of_pair;     // uint16 [token][slot]
-  int64_t staged_tokens;   // BF16 [token][H]
-  int64_t intermediate;    // BF16 [row][I]
-  int64_t partials;        // BF16 [row][H]
-  int64_t bytes;
+// Who sorts the pairs by expert.
+enum class Sorting : uint8_t { kNone, kInEveryBlock, kByTasks };
+
+// The items that each task makes of one row. An item is a segment, unless a scale spans the row.
+struct RowItems {
+  int stage, finish;
+  int sum;  // Zero where tiles write the output themselves.
 };
 
 struct LaunchPlan {
   Engine engine;
+  Sorting sorting;
+  bool deals_tasks;  // Block b takes tasks b, b + num_blocks, ... Otherwise blocks claim them.
+  bool stages_rows;  // And not tokens.
   int num_blocks;
   int num_stages, stage_bytes;
   int chunk_tokens;
-  int prefetch_bytes;         // Of each of the first token's experts, by each block, before it has routed.
-  bool sorts_in_every_block;  // Otherwise there are route tasks.
-  bool deals_tasks;           // Block b takes tasks b, b + num_blocks, ..., in a cooperative launch.
+  int prefetch_bytes;      // Of each of the first token's experts, by each block, before it has routed.
+  int k_parts;             // The blocks that share a linear layer's K.
+  int group_finish_tasks;  // Zero where FC1's tiles round their own results.
+  RowItems row_items;
   WorkspaceLayout workspace;
 
   [[nodiscard]] constexpr int shared_bytes() const { return kControlBytes + num_stages * stage_bytes; }
 };
 
 // The arguments have passed why_unsupported().
-LaunchPlan plan_launch(const ExpertLayout& layout, Batch batch, const DeviceSpec& gpu,
-                       const PlanOptions& options);
+LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu, const PlanOptions& options);
 
 // The part of it that users see. Its workspace_bytes takes the workspace to start aligned.
-Plan summarize(const LaunchPlan& plan, const ExpertLayout& layout, Batch batch);
+Plan summarize(const LaunchPlan& plan, const LayerSpec& spec, Batch batch);
 
 }  // namespace moesaic

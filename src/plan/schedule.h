@@ -33,108 +33,156 @@ constexpr Span chunk_from(int first_token, int num_tokens, const LaunchPlan& pla
   return {first_token, std::min(plan.chunk_tokens, num_tokens - first_token)};
 }
 
+// A chunk, once its pairs have been counted.
+struct CountedChunk {
+  Span tokens;
+  bool is_last;
+  bool is_staged;
+  int num_rows, num_groups;
+};
+
 // Where a chunk's tasks begin, counted over the whole launch.
 struct ScheduleStart {
   int task_idx = 0;
-  int num_finished = 0;  // As Task::after_finished counts them.
+  int launch_count = 0;
 };
 
-// The tasks of one chunk of tokens, once its pairs have been counted.
 template <TileRules kRules>
 class Schedule {
  public:
-  constexpr Schedule(const ExpertLayout& layout, const LaunchPlan& plan, Span chunk, int num_groups,
-                     bool stages_tokens, ScheduleStart start)
+  constexpr Schedule(const ExpertLayout& layout, const LaunchPlan& plan, CountedChunk chunk, ScheduleStart start)
       : layout_(layout),
         plan_(plan),
-        start_(start),
         chunk_(chunk),
-        fc1_group_tiles_(tiles_per_group(kRules, layout.fc1.num_strips, num_groups, plan.num_blocks)),
-        fc2_group_tiles_(tiles_per_group(kRules, layout.fc2.num_strips, num_groups, plan.num_blocks)),
-        route_end_(plan.sorts_in_every_block ? 0 : std::min(layout.num_experts, plan.num_blocks)),
-        stage_end_(route_end_ + (stages_tokens ? std::min(chunk.count, plan.num_blocks) : 0)),
-        fc1_end_(stage_end_ + num_groups * fc1_group_tiles_),
-        fc2_end_(fc1_end_ + num_groups * fc2_group_tiles_),
+        start_(start),
+        fc1_group_tiles_(
+            tiles_per_group(kRules, layout.fc1.num_strips, chunk.num_groups * plan.k_parts, plan.num_blocks)),
+        fc2_group_tiles_(tiles_per_group(kRules, layout.fc2.num_strips, chunk.num_groups, plan.num_blocks)),
+        route_end_(plan.sorting == Sorting::kByTasks ? std::min(layout.num_experts, plan.num_blocks) : 0),
+        stage_end_(route_end_ + std::min(ceil_div(num_stage_items(), kNumMathWarps), plan.num_blocks)),
+        fc1_end_(stage_end_ + chunk.num_groups * plan.k_parts * fc1_group_tiles_),
+        finish_end_(fc1_end_ + chunk.num_groups * plan.group_finish_tasks),
+        fc2_end_(finish_end_ + chunk.num_groups * fc2_group_tiles_),
         sum_end_(fc2_end_ + std::min(num_sum_items(), plan.num_blocks)) {}
 
   [[nodiscard]] constexpr ScheduleStart next_start() const {
-    return {start_.task_idx + sum_end_, finished_before(sum_end_)};
+    return {start_.task_idx + sum_end_, launch_count_before(sum_end_)};
   }
 
   // `find_expert` gives the ExpertRoutes that a group belongs to.
   template <class FindExpert>
   [[nodiscard]] constexpr Task task(int launch_task_idx, FindExpert find_expert) const {
     const int idx = launch_task_idx - start_.task_idx;
-    if (idx >= stage_end_ && idx < fc2_end_) return tile(idx, find_expert);
+    if (idx >= stage_end_ && idx < fc2_end_) return group_task(idx, find_expert);
     // A chunk's first tasks overwrite the workspace, so they wait for all of the chunk before.
     if (idx < route_end_) {
       return {.kind = TaskKind::kRoute,
-              .chunk = chunk_,
+              .signal = Signal::kLaunch,
+              .chunk = chunk_.tokens,
               .span = even_part(layout_.num_experts, route_end_, idx),
-              .after_finished = start_.num_finished};
+              .after_launch_count = start_.launch_count};
     }
     if (idx < stage_end_) {
       return {.kind = TaskKind::kStage,
-              .chunk = chunk_,
-              .span = even_part(chunk_.count, stage_end_ - route_end_, idx - route_end_),
-              .after_finished = start_.num_finished};
+              .signal = Signal::kLaunch,
+              .chunk = chunk_.tokens,
+              .span = even_part(num_stage_items(), stage_end_ - route_end_, idx - route_end_),
+              .after_launch_count = start_.launch_count + (plan_.stages_rows ? route_end_ : 0)};
     }
+    // There are no more sums than blocks, so in the last chunk a block that has one need claim no other.
+    // What nothing waits for must not count: by then the counters may have been cleared.
     if (idx < sum_end_) {
       return {.kind = TaskKind::kSum,
-              .chunk = chunk_,
+              .signal = chunk_.is_last ? Signal::kNone : Signal::kLaunch,
+              .is_last = chunk_.is_last,
+              .chunk = chunk_.tokens,
               .span = even_part(num_sum_items(), sum_end_ - fc2_end_, idx - fc2_end_),
-              .after_finished = finished_before(fc2_end_)};
+              .after_launch_count = launch_count_before(fc2_end_)};
     }
-    return {.kind = TaskKind::kEndOfChunk, .chunk = chunk_};
+    return {.kind = TaskKind::kEndOfChunk, .is_last = chunk_.is_last, .chunk = chunk_.tokens};
   }
 
  private:
-  [[nodiscard]] constexpr int num_sum_items() const {
-    return chunk_.count * ceil_div(layout_.hidden, kSumItemColumns);
+  // Tiles that run together should share their operands in L2. An expert has few groups, so going group
+  // by group does that. A linear layer's groups go a band at a time, all of a band for each run of strips.
+  static constexpr int kBandGroups = 16;
+
+  struct Place {
+    int group_idx, k_part, part_idx;
+  };
+
+  [[nodiscard]] constexpr Place place_in_bands(int idx) const {
+    const int group_tasks = plan_.k_parts * fc1_group_tiles_;
+    const int first_group = quotient(idx, kBandGroups * group_tasks) * kBandGroups;
+    const int band_groups = std::min(int{kBandGroups}, chunk_.num_groups - first_group);
+    const int band_idx = idx - first_group * group_tasks, task_idx = quotient(band_idx, band_groups);
+    const int k_part = quotient(task_idx, fc1_group_tiles_);
+    return {first_group + band_idx - task_idx * band_groups, k_part, task_idx - k_part * fc1_group_tiles_};
   }
 
-  // For a task after FC1's.
-  [[nodiscard]] constexpr int finished_before(int idx) const {
-    return start_.num_finished + idx - (fc1_end_ - stage_end_);
+  [[nodiscard]] constexpr int num_stage_items() const {
+    if (!chunk_.is_staged) return 0;
+    return (plan_.stages_rows ? chunk_.num_rows : chunk_.tokens.count) * plan_.row_items.stage;
+  }
+  [[nodiscard]] constexpr int num_sum_items() const { return chunk_.tokens.count * plan_.row_items.sum; }
+
+  // For a task after the tiles. Those that add to their group's counter do not add to the launch's.
+  [[nodiscard]] constexpr int launch_count_before(int idx) const {
+    return start_.launch_count + idx - (layout_.is_linear() ? 0 : finish_end_ - stage_end_);
   }
 
-  // Tiles go group by group, so those that run together share their tokens and their expert in L2.
+  [[nodiscard]] constexpr Signal signal_of(TaskKind kind) const {
+    if (!layout_.is_linear()) return kind == TaskKind::kFc2 ? Signal::kLaunch : Signal::kGroup;
+    return chunk_.is_last && sum_end_ == fc2_end_ ? Signal::kNone : Signal::kLaunch;
+  }
+
   template <class FindExpert>
-  [[nodiscard]] constexpr Task tile(int idx, FindExpert find_expert) const {
-    const bool is_fc1 = idx < fc1_end_;
-    const int tile_idx = idx - (is_fc1 ? stage_end_ : fc1_end_);
-    const int group_tiles = is_fc1 ? fc1_group_tiles_ : fc2_group_tiles_;
-    const int num_strips = is_fc1 ? layout_.fc1.num_strips : layout_.fc2.num_strips;
-    const int group_idx = quotient(tile_idx, group_tiles);
-    const Span part =
-        even_part(num_strips / kRules.strip_multiple, group_tiles, tile_idx - group_idx * group_tiles);
-    const Span strips{part.first * kRules.strip_multiple, part.count * kRules.strip_multiple};
+  [[nodiscard]] constexpr Task group_task(int idx, FindExpert find_expert) const {
+    const bool is_fc1 = idx < fc1_end_, is_fc2 = idx >= finish_end_;
+    const TaskKind kind = is_fc1 ? TaskKind::kFc1 : is_fc2 ? TaskKind::kFc2 : TaskKind::kFinish;
+    const int kind_idx = idx - (is_fc1 ? stage_end_ : is_fc2 ? finish_end_ : fc1_end_);
+    const int num_parts = is_fc1 ? fc1_group_tiles_ : is_fc2 ? fc2_group_tiles_ : plan_.group_finish_tasks;
+    const int group_idx = quotient(kind_idx, num_parts);
+    const Place place =
+        layout_.is_linear() ? place_in_bands(kind_idx) : Place{group_idx, 0, kind_idx - group_idx * num_parts};
 
-    const ExpertRoutes expert = find_expert(group_idx);
-    const Span rows = even_part(expert.rows.count, expert.groups.count, group_idx - expert.groups.first);
+    const ExpertRoutes expert = layout_.is_linear()
+                                    ? ExpertRoutes{0, {0, chunk_.num_rows}, {0, chunk_.num_groups}}
+                                    : find_expert(place.group_idx);
+    const Span rows = even_part(expert.rows.count, expert.groups.count, place.group_idx - expert.groups.first);
+    Task task{.kind = kind,
+              .signal = signal_of(kind),
+              .is_only_group = expert.groups.count == 1,
+              .chunk = chunk_.tokens,
+              .after_launch_count = start_.launch_count + stage_end_,
+              .after_group_count = is_fc1 ? 0 : fc1_group_tiles_ + (is_fc2 ? plan_.group_finish_tasks : 0),
+              .expert_idx = expert.expert_idx,
+              .group_idx = place.group_idx,
+              .rows = {expert.rows.first + rows.first, rows.count},
+              .k_part = place.k_part};
+    if (kind == TaskKind::kFinish) {
+      task.span = even_part(rows.count * plan_.row_items.finish, num_parts, place.part_idx);
+      return task;
+    }
+
+    const int num_strips = is_fc1 ? layout_.fc1.num_strips : layout_.fc2.num_strips;
+    const int num_atoms = is_fc1 ? layout_.fc1.num_atoms : layout_.fc2.num_atoms;
+    const Span part = even_part(num_strips / kRules.strip_multiple, num_parts, place.part_idx);
+    task.span = {part.first * kRules.strip_multiple, part.count * kRules.strip_multiple};
+    task.atoms = plan_.k_parts == 1 ? Span{0, num_atoms} : even_part(num_atoms, plan_.k_parts, place.k_part);
     // Route tasks put an expert's rows in any order. All its groups take the shape of the largest, so
     // that K is added up in the same way wherever a row lands.
     const int most_rows = even_part(expert.rows.count, expert.groups.count, 0).count;
-    return {.kind = is_fc1 ? TaskKind::kFc1 : TaskKind::kFc2,
-            .is_only_group = expert.groups.count == 1,
-            .chunk = chunk_,
-            .span = strips,
-            .after_finished = start_.num_finished + stage_end_,
-            .after_group_tiles = is_fc1 ? 0 : fc1_group_tiles_,
-            .expert_idx = expert.expert_idx,
-            .group_idx = group_idx,
-            .rows = {expert.rows.first + rows.first, rows.count},
-            .stage = stage_shape(kRules, strips.count, most_rows,
-                                 is_fc1 ? layout_.fc1.num_atoms : layout_.fc2.num_atoms, layout_.atom_bytes,
-                                 plan_.stage_bytes)};
+    task.stage = stage_shape(kRules, {task.span.count, most_rows, task.atoms.count}, plan_.stage_bytes);
+    return task;
   }
 
   const ExpertLayout& layout_;
   const LaunchPlan& plan_;
+  CountedChunk chunk_;
   ScheduleStart start_;
-  Span chunk_;
   int fc1_group_tiles_, fc2_group_tiles_;
-  int route_end_, stage_end_, fc1_end_, fc2_end_, sum_end_;  // Counted from the chunk's first task.
+  int route_end_, stage_end_, fc1_end_, finish_end_, fc2_end_, sum_end_;  // From the chunk's first task.
 };
 
 }  // namespace moesaic
