@@ -1,26 +1,43 @@
 // Quantised matrices, as checkpoints hold them.
 #pragma once
 
+#include "moesaic/formats.h"
 #include "moesaic/tensor.h"
 
 namespace moesaic {
 
-enum class Format : uint8_t { kNvfp4 };
-
-// One [N, K] matrix, or E of them with a leading axis on each member. Scales are not swizzled.
+// One [N, K] matrix, or E of them with a leading axis on each member. Scales are not swizzled, and
+// multiply on decoding. Members that a format lacks stay empty.
+//
+//   format        data                  scales
+//   kNvfp4        kUint8 [N, K / 2]     kFloat8E4m3 [N, K / 16], and global_scale, kFp32 [] or [1]
+//   kMxfp4        kUint8 [N, K / 2]     kUint8 [N, K / 32]
+//   kMxfp8        kFloat8E4m3 [N, K]    kUint8 [N, K / 32]
+//   kFp8Block     kFloat8E4m3 [N, K]    [ceil(N / 128), ceil(K / 128)], or for tokens [N, ceil(K / 128)]
+//   kFp8Channel   kFloat8E4m3 [N, K]    [N] or [N, 1]
+//   kFp8Tensor    kFloat8E4m3 [N, K]    [] or [1]
+//   kBf16, kFp16  that type, [N, K]
+//
+// FP4 element 2j is the low nibble of byte j. The last three formats' scales are kFp32, kBf16, kFp16 or
+// kUint8, and a kUint8 scale is always UE8M0. Bytes stored as int8 or float8_e8m0fnu are passed as kUint8.
 struct QuantizedView {
   Format format = Format::kNvfp4;
-  TensorView data{};          // kUint8 [N, K / 2]: element 2j is the low nibble of byte j.
-  TensorView scales{};        // kFloat8E4m3 [N, K / 16]
-  TensorView global_scale{};  // kFp32 []: multiplies on decoding.
+  TensorView data{};
+  TensorView scales{};
+  TensorView global_scale{};
 };
 
-// Quantises floating-point `weights`, [N, K] or [E, N, K], into `out`, by ModelOpt's rule. K is a
-// multiple of 16. A matrix that holds NaN or infinity gets a global scale that is not finite, which
-// Moe::pack refuses. On a GPU this does not wait for `stream`, and neither does dequantize().
-void quantize(const TensorView& weights, const QuantizedView& out, Stream stream = nullptr);
+// Quantises floating-point `values`, [N, K] or [E, N, K], into `out`: by ModelOpt's rule for NVFP4, rceil
+// for MX, DeepGEMM's for FP8 blocks, and compressed-tensors' for the rest. FP8's scales are kFp32, or for
+// blocks kUint8, which rounds them up to powers of two. NaN and infinity stay so, in a code or in a scale,
+// and layers refuse such weights. On a GPU each function here is one launch, and does not wait for `stream`.
+void quantize(const TensorView& values, const QuantizedView& out, Stream stream = nullptr);
 
-// Decodes `weights` into `out`, which is kFp32 and of their logical shape.
-void dequantize(const QuantizedView& weights, const TensorView& out, Stream stream = nullptr);
+// The same under a stored scale, which is read and not written: kNvfp4's global_scale, or kFp8Tensor's
+// scales. Values beyond its range saturate.
+void quantize_with_stored_scale(const TensorView& values, const QuantizedView& out, Stream stream = nullptr);
+
+// Decodes `matrices` into `out`, which is kFp32 and of their logical shape.
+void dequantize(const QuantizedView& matrices, const TensorView& out, Stream stream = nullptr);
 
 }  // namespace moesaic

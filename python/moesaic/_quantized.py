@@ -1,24 +1,61 @@
 """Quantised matrices, as checkpoints hold them."""
 
 import math
+from typing import NamedTuple
 
 import torch
 
 from moesaic._arguments import as_name, check_tensors
 from moesaic._native import lib
 
-_BLOCK_WEIGHTS = 16
 _FLOATING_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_FP4_DTYPES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
+_E4M3_DTYPES = (torch.float8_e4m3fn,)
+_UE8M0_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
+_FP8_SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, *_UE8M0_DTYPES)
+_PLAIN_FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+_Block = tuple[int | None, int | None]  # The rows and columns that share a scale. None is all of them.
+_TOKEN_BLOCK = (1, 128)
+
+
+class _Format(NamedTuple):
+    """`quantize` gives the first of each tuple of choices."""
+
+    data_dtypes: tuple[torch.dtype, ...]
+    scale_dtypes: tuple[torch.dtype, ...]
+    blocks: tuple[_Block, ...]
+    k_multiple: int = 1
+
+    @property
+    def weights_per_byte(self) -> int:
+        return 2 if self.data_dtypes is _FP4_DTYPES else 1
+
+
+_FORMATS = {
+    "nvfp4": _Format(_FP4_DTYPES, _E4M3_DTYPES, ((1, 16),), k_multiple=16),
+    "mxfp4": _Format(_FP4_DTYPES, _UE8M0_DTYPES, ((1, 32),), k_multiple=32),
+    "mxfp8": _Format(_E4M3_DTYPES, _UE8M0_DTYPES, ((1, 32),), k_multiple=32),
+    "fp8_block": _Format(_E4M3_DTYPES, _FP8_SCALE_DTYPES, ((128, 128), _TOKEN_BLOCK)),
+    "fp8_channel": _Format(_E4M3_DTYPES, _FP8_SCALE_DTYPES, ((1, None),)),
+    "fp8_tensor": _Format(_E4M3_DTYPES, _FP8_SCALE_DTYPES, ((None, None),)),
+}
+
+Fields = tuple[str, torch.Tensor, torch.Tensor | None, torch.Tensor | None]
 
 
 class QuantizedTensor:
     """One [N, K] matrix, or E of them with a leading axis on each member. The members may be any views.
 
     Args:
-        format: "nvfp4".
-        data: uint8 [N, K / 2]. Weight 2j is the low nibble of byte j.
-        scales: float8_e4m3fn [N, K / 16], not swizzled.
-        global_scale: One value, or one for each matrix, that multiplies on decoding.
+        format: "nvfp4", "mxfp4", "mxfp8", "fp8_block", "fp8_channel" or "fp8_tensor".
+        data: For FP4, uint8 or int8 [N, K / 2], where weight 2j is the low nibble of byte j. For FP8,
+            float8_e4m3fn [N, K].
+        scales: Not swizzled. For nvfp4, float8_e4m3fn [N, K / 16]. For MX, uint8 or float8_e8m0fnu
+            [N, K / 32]. Otherwise one of those two types, float32, bfloat16 or float16: for fp8_block
+            [ceil(N / 128), ceil(K / 128)], or [N, ceil(K / 128)] for the 1 x 128 blocks of tokens; for
+            fp8_channel [N] or [N, 1]; and for fp8_tensor [] or [1].
+        global_scale: For nvfp4 alone. One value, or one for each matrix, that multiplies on decoding.
     """
 
     def __init__(
@@ -28,37 +65,26 @@ class QuantizedTensor:
         scales: torch.Tensor,
         global_scale: torch.Tensor | float | None = None,
     ) -> None:
-        _check_format(format)
+        traits = _traits_of(format)
         check_tensors(data=data, scales=scales)
-        if data.dtype not in (torch.uint8, torch.int8, torch.float4_e2m1fn_x2):
-            raise TypeError(
-                f"data has dtype {data.dtype}, but must be torch.uint8, with two codes in a byte."
-            )
-        if scales.dtype != torch.float8_e4m3fn:
-            raise TypeError(
-                f"scales has dtype {scales.dtype}, but must be torch.float8_e4m3fn. "
-                "If it holds such bytes, pass scales.view(torch.float8_e4m3fn)."
-            )
-        self.format = format
-        self.data = data.detach().view(torch.uint8)
-        self.scales = scales.detach()
-
+        _check_dtype("data", data, format, traits.data_dtypes)
+        _check_dtype("scales", scales, format, traits.scale_dtypes)
         if data.dim() not in (2, 3):
-            raise ValueError(f"data has shape {list(data.shape)}, but must be [N, K / 2] or [E, N, K / 2].")
-        num_blocks = _count_blocks("data", self.shape)
-        if scales.shape != num_blocks:
-            raise ValueError(
-                f"scales has shape {list(scales.shape)}, but data of shape {list(data.shape)} needs "
-                f"{list(num_blocks)}: one for every {_BLOCK_WEIGHTS} weights of a row, not swizzled."
-            )
-        if scales.device != data.device:
-            raise ValueError(f"scales is on {scales.device}, but data is on {data.device}. Move it there.")
-        self.global_scale = _one_per_matrix(global_scale, data)
+            row = "K / 2" if traits.weights_per_byte == 2 else "K"
+            raise ValueError(f"data has shape {list(data.shape)}, but must be [N, {row}] or [E, N, {row}].")
+        _check_device("scales", scales, data)
+
+        self.format = format
+        self.data = data.detach().view(traits.data_dtypes[0])
+        _check_row_length("data", self.shape[-1], format)
+        self.scales = _as_scales(scales.detach(), self.shape, format)
+        self.global_scale = _as_global_scale(global_scale, self.data, format)
 
     @property
     def shape(self) -> torch.Size:
         """Counting weights, not bytes."""
-        return torch.Size((*self.data.shape[:-1], 2 * self.data.shape[-1]))
+        *rows, row_bytes = self.data.shape
+        return torch.Size((*rows, row_bytes * _FORMATS[self.format].weights_per_byte))
 
     @property
     def device(self) -> torch.device:
@@ -67,27 +93,44 @@ class QuantizedTensor:
     def to(self, device: torch.device | str | int) -> "QuantizedTensor":
         """The same matrices on a device, copied only if they are elsewhere."""
         device = torch.device(device)
-        return QuantizedTensor(
-            self.format, self.data.to(device), self.scales.to(device), self.global_scale.to(device)
-        )
+        global_scale = None if self.global_scale is None else self.global_scale.to(device)
+        return QuantizedTensor(self.format, self.data.to(device), self.scales.to(device), global_scale)
 
     def dequantize(self) -> torch.Tensor:
-        """The weights in float32: code x (scale x global_scale)."""
+        """The values in float32: code x (scale x global_scale)."""
         out = torch.empty(self.shape, dtype=torch.float32, device=self.device)
-        lib.dequantize_weights(as_fields(self), out)
+        lib.dequantize_matrices(as_fields(self), out)
         return out
 
     def __repr__(self) -> str:
         return f"QuantizedTensor({self.format!r}, shape={list(self.shape)}, device='{self.device}')"
 
 
-def quantize(w: torch.Tensor, format: str) -> QuantizedTensor:
-    """Quantises floating-point [N, K] or [E, N, K] weights on their device, bit for bit as ModelOpt does.
+def quantize(
+    w: torch.Tensor,
+    format: str,
+    *,
+    block: tuple[int, int] | None = None,
+    scale: torch.Tensor | float | None = None,
+) -> QuantizedTensor:
+    """Quantises floating-point [N, K] or [E, N, K] weights or tokens on their device, each matrix apart.
 
-    Each matrix gets its own global scale. One that holds NaN or infinity is refused, except during CUDA graph
-    capture, when nothing can be read back: there it gets a global scale that is not finite.
+    The rules are ModelOpt's for nvfp4, rceil for MX, DeepGEMM's for fp8_block, and compressed-tensors' for
+    the other two. On a GPU this is one launch, which is not waited for and can be captured in a graph.
+
+    NaN and infinity stay so, in a code or in a scale, and layers refuse such weights. On the CPU, one that
+    would spoil the scale of a whole matrix is refused at once.
+
+    Args:
+        format: That of a QuantizedTensor, or "fp8_block_ue8m0" for fp8_block with power-of-two scales.
+        block: (1, 128) gives fp8_block the blocks of tokens, in place of the (128, 128) of weights.
+        scale: For nvfp4 and fp8_tensor, a stored scale to use in place of one from the largest value: one
+            value, or one for each matrix. A number has to be copied to a GPU first, and a tensor does not.
     """
-    _check_format(format)
+    has_ue8m0_blocks = as_name("format", format) == "fp8_block_ue8m0"
+    if has_ue8m0_blocks:
+        format = "fp8_block"
+    traits = _traits_of(format, "fp8_block_ue8m0")
     check_tensors(w=w)
     if w.dtype not in _FLOATING_DTYPES:
         raise TypeError(
@@ -95,68 +138,150 @@ def quantize(w: torch.Tensor, format: str) -> QuantizedTensor:
         )
     if w.dim() not in (2, 3):
         raise ValueError(f"w has shape {list(w.shape)}, but must be [N, K] or [E, N, K].")
-    num_blocks = _count_blocks("w", w.shape)
+    _check_row_length("w", w.shape[-1], format)
 
-    result = QuantizedTensor(
-        format,
-        data=w.new_empty((*w.shape[:-1], w.shape[-1] // 2), dtype=torch.uint8),
-        scales=w.new_empty(num_blocks, dtype=torch.float8_e4m3fn),
-        global_scale=w.new_empty(w.shape[:-2], dtype=torch.float32),
-    )
-    lib.quantize_weights(w.detach().resolve_neg(), as_fields(result))
-    if not (w.is_cuda and torch.cuda.is_current_stream_capturing()):
-        _check_finite(w, result.global_scale)
+    data_shape = (*w.shape[:-1], w.shape[-1] // traits.weights_per_byte)
+    data = w.new_empty(data_shape, dtype=traits.data_dtypes[0])
+    scale_grid = _scale_grid(w.shape, _chosen_block(block, format))
+    matrix_scales = _matrix_scales(scale, w, format)
+    if format == "fp8_tensor" and matrix_scales is not None:
+        result = QuantizedTensor(format, data, matrix_scales)
+    else:
+        scale_dtype = torch.float8_e8m0fnu if has_ue8m0_blocks else traits.scale_dtypes[0]
+        result = QuantizedTensor(format, data, w.new_empty(scale_grid, dtype=scale_dtype), matrix_scales)
+
+    lib.quantize_values(w.detach().resolve_neg(), as_fields(result), scale is not None)
+    if w.is_cpu and scale is None and matrix_scales is not None:
+        _check_finite(w, matrix_scales)
     return result
 
 
-def as_fields(tensor: QuantizedTensor) -> tuple[str, torch.Tensor, torch.Tensor, torch.Tensor]:
-    """How the library takes one."""
-    return tensor.format, tensor.data, tensor.scales, tensor.global_scale
+def as_fields(matrices: QuantizedTensor | torch.Tensor) -> Fields:
+    """How the library takes matrices in any format. A plain tensor is bfloat16 or float16."""
+    if isinstance(matrices, torch.Tensor):
+        return _PLAIN_FORMATS[matrices.dtype], matrices.detach(), None, None
+    scales = matrices.scales
+    if scales.dtype == torch.float8_e8m0fnu:
+        scales = scales.view(torch.uint8)
+    return matrices.format, matrices.data, scales, matrices.global_scale
 
 
-def _check_format(format: str) -> None:
-    if as_name("format", format) != "nvfp4":
-        raise ValueError(f"format is {format!r}, which is not supported. Use nvfp4.")
-
-
-def _count_blocks(name: str, shape: torch.Size) -> torch.Size:
-    *rows, k = shape
-    if k % _BLOCK_WEIGHTS != 0:
+def _traits_of(format: str, *other_names: str) -> _Format:
+    if as_name("format", format) not in _FORMATS:
+        remedy = "Pass a plain tensor" if format in _PLAIN_FORMATS.values() else "Use one of those"
         raise ValueError(
-            f"{name} has {k} weights in a row, but nvfp4 needs a multiple of {_BLOCK_WEIGHTS}, "
-            f"its scale block. Pad the rows with zeros to {k + -k % _BLOCK_WEIGHTS}."
+            f"format is {format!r}, but the quantised formats are {', '.join([*_FORMATS, *other_names])}. "
+            f"{remedy}."
         )
-    return torch.Size((*rows, k // _BLOCK_WEIGHTS))
+    return _FORMATS[format]
 
 
-def _one_per_matrix(global_scale: torch.Tensor | float | None, data: torch.Tensor) -> torch.Tensor:
-    """As float32 [] or [E], on the device of `data`."""
+def _check_dtype(name: str, tensor: torch.Tensor, format: str, dtypes: tuple[torch.dtype, ...]) -> None:
+    if tensor.dtype not in dtypes:
+        raise TypeError(
+            f"{name} has dtype {tensor.dtype}, but {format} needs {' or '.join(map(str, dtypes))}. "
+            f"If it holds such bytes, pass {name}.view({dtypes[0]})."
+        )
+
+
+def _check_device(name: str, tensor: torch.Tensor, data: torch.Tensor) -> None:
+    if tensor.device != data.device:
+        raise ValueError(f"{name} is on {tensor.device}, but the data is on {data.device}. Move it there.")
+
+
+def _check_row_length(name: str, k: int, format: str) -> None:
+    multiple = _FORMATS[format].k_multiple
+    if k % multiple != 0:
+        raise ValueError(
+            f"{name} has {k} weights in a row, but {format} needs a multiple of {multiple}, "
+            f"its scale block. Pad the rows with zeros to {k + -k % multiple}."
+        )
+
+
+def _chosen_block(block: tuple[int, int] | None, format: str) -> _Block:
+    blocks = _FORMATS[format].blocks
+    if block is None:
+        return blocks[0]
+    if isinstance(block, tuple | list) and tuple(block) in blocks:
+        return blocks[blocks.index(tuple(block))]
+    remedy = f"Use {blocks[0]} or {blocks[1]}." if len(blocks) > 1 else "Leave it out."
+    raise ValueError(f"block is {block!r}, which {format} does not have. {remedy}")
+
+
+def _scale_grid(shape: torch.Size, block: _Block) -> tuple[int, ...]:
+    counts = (1 if step is None else -(-size // step) for size, step in zip(shape[-2:], block, strict=True))
+    return (*shape[:-2], *counts)
+
+
+def _as_scales(scales: torch.Tensor, shape: torch.Size, format: str) -> torch.Tensor:
+    if format == "fp8_tensor":
+        return _one_per_matrix("scales", scales, shape)
+    if format == "fp8_block" and scales.dim() == len(shape) + 2 and scales.shape[-3] == scales.shape[-1] == 1:
+        scales = scales[..., 0, :, 0]  # ModelOpt's.
+    grids = {_scale_grid(shape, block): block for block in reversed(_FORMATS[format].blocks)}
+    if scales.shape in grids or (format == "fp8_channel" and scales.shape == shape[:-1]):
+        return scales
+    choices = (
+        f"{list(grid)}, one for every {rows} x {columns or shape[-1]}"
+        for grid, (rows, columns) in reversed(grids.items())
+    )
+    raise ValueError(
+        f"scales has shape {list(scales.shape)}, but {format} weights of shape {list(shape)} need "
+        f"{', or '.join(choices)}, not swizzled."
+    )
+
+
+def _as_global_scale(
+    global_scale: torch.Tensor | float | None, data: torch.Tensor, format: str
+) -> torch.Tensor | None:
+    if format != "nvfp4":
+        if global_scale is not None:
+            raise ValueError(f"global_scale is given, but {format} has none. Leave it out.")
+        return None
     if global_scale is None:
         raise ValueError("global_scale is None, but nvfp4 needs one. ModelOpt calls it weight_scale_2.")
-    if isinstance(global_scale, int | float):
-        global_scale = torch.tensor(global_scale, dtype=torch.float32, device=data.device)
-    check_tensors(global_scale=global_scale)
-    if global_scale.dtype not in _FLOATING_DTYPES:
-        raise TypeError(
-            f"global_scale has dtype {global_scale.dtype}, but must be torch.float32. Convert it."
-        )
-    if global_scale.device != data.device:
+    return _as_float32_per_matrix("global_scale", global_scale, data)
+
+
+def _matrix_scales(scale: torch.Tensor | float | None, w: torch.Tensor, format: str) -> torch.Tensor | None:
+    """What `quantize` reads or writes for each matrix, in a format that has a scale for all of one."""
+    if format not in ("nvfp4", "fp8_tensor"):
+        if scale is not None:
+            raise ValueError(f"scale is given, but {format} computes all of its scales. Leave it out.")
+        return None
+    if scale is None:
+        return w.new_empty(w.shape[:-2], dtype=torch.float32)
+    scales = _as_float32_per_matrix("scale", scale, w)
+    if scales.is_cpu or not isinstance(scale, torch.Tensor):
+        for value in (scales if scales.is_cpu else torch.tensor(float(scale))).reshape(-1).tolist():
+            if not 0 < value < math.inf:
+                raise ValueError(f"scale holds {value}, but must be positive and finite. Calibrate it again.")
+    return scales
+
+
+def _as_float32_per_matrix(name: str, values: torch.Tensor | float, data: torch.Tensor) -> torch.Tensor:
+    if isinstance(values, int | float):
+        values = torch.tensor(values, dtype=torch.float32, device=data.device)
+    check_tensors(**{name: values})
+    if values.dtype not in _FLOATING_DTYPES:
+        raise TypeError(f"{name} has dtype {values.dtype}, but must be torch.float32. Convert it.")
+    _check_device(name, values, data)
+    return _one_per_matrix(name, values.detach().float(), data.shape)
+
+
+def _one_per_matrix(name: str, values: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """As [] or [E]."""
+    squeezed = values.squeeze()
+    if squeezed.dim() != 0 and squeezed.shape != shape[:-2]:
         raise ValueError(
-            f"global_scale is on {global_scale.device}, but data is on {data.device}. Move it there."
+            f"{name} has shape {list(values.shape)}, but must be {list(shape[:-2])}: one for each matrix."
         )
-
-    shape, values = data.shape[:-2], global_scale.detach().float().squeeze()
-    if values.dim() != 0 and values.shape != shape:
-        raise ValueError(
-            f"global_scale has shape {list(global_scale.shape)}, but must be {list(shape)}: "
-            "one for each matrix."
-        )
-    return values.expand(shape)
+    return squeezed.expand(shape[:-2])
 
 
-def _check_finite(w: torch.Tensor, global_scales: torch.Tensor) -> None:
-    for matrix_idx, global_scale in enumerate(global_scales.reshape(-1).tolist()):
-        if not math.isfinite(global_scale):
+def _check_finite(w: torch.Tensor, matrix_scales: torch.Tensor) -> None:
+    for matrix_idx, matrix_scale in enumerate(matrix_scales.reshape(-1).tolist()):
+        if not math.isfinite(matrix_scale):
             stack_index = [matrix_idx] if w.dim() == 3 else []
             index = stack_index + (~w[tuple(stack_index)].float().isfinite()).nonzero()[0].tolist()
             raise ValueError(

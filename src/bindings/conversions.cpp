@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <string>
 
 #include "common/message.h"
 #include "common/names.h"
@@ -49,6 +50,16 @@ TensorView to_view(std::string_view name, const ffi::TensorView& tensor) {
   std::copy_n(tensor.shape().begin(), view.ndim, view.shape.begin());
   std::copy_n(tensor.strides().begin(), view.ndim, view.strides.begin());
   return view;
+}
+
+QuantizedView to_quantized(const ffi::Array<ffi::Any>& fields) {
+  const auto member = [&](std::string_view name, int idx) {
+    if (fields[idx] == nullptr) return TensorView{};
+    const auto tensor = fields[idx].cast<ffi::Tensor>();
+    return to_view(name, tensor);
+  };
+  return {parse<Format>("format", fields[0].cast<std::string>()), member("data", 1), member("scales", 2),
+          member("global_scale", 3)};
 }
 
 Stream current_stream(Device device) {

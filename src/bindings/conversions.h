@@ -1,6 +1,7 @@
 // From tvm-ffi's types to ours, and from our exceptions to Python's.
 #pragma once
 
+#include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/error.h>
 #include <tvm/ffi/function.h>
@@ -10,6 +11,7 @@
 #include <string_view>
 #include <utility>
 
+#include "moesaic/quantize.h"
 #include "moesaic/tensor.h"
 
 namespace moesaic::bindings {
@@ -20,6 +22,9 @@ namespace ffi = tvm::ffi;
 DType to_dtype(std::string_view name, DLDataType dtype);
 Device to_device(std::string_view name, DLDevice device);
 TensorView to_view(std::string_view name, const ffi::TensorView& tensor);
+
+// From the tuple of moesaic._quantized.as_fields(): (format, data, scales or None, global_scale or None).
+QuantizedView to_quantized(const ffi::Array<ffi::Any>& fields);
 
 // torch's current stream there, in a call that has been passed a tensor on that device.
 Stream current_stream(Device device);

@@ -1,12 +1,13 @@
 // Stacks of matrices, once their views have been checked: what quantising and packing are given.
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 
-#include "format/nvfp4.h"
+#include "common/integers.h"
+#include "format/block_scale.h"
 #include "format/scalars.h"
+#include "format/traits.h"
 #include "moesaic/tensor.h"
 
 namespace moesaic {
@@ -27,11 +28,13 @@ struct StackIndex {
   }
 };
 
-// Matrices with any strides, aligned only to their element.
+// Matrices with any strides, aligned only to their element. One that is absent has no data.
 struct StridedStack {
-  void* data;
-  StackIndex strides;  // In elements.
-  DType dtype;
+  void* data = nullptr;
+  StackIndex strides{};  // In elements.
+  DType dtype = DType::kUint8;
+
+  [[nodiscard]] constexpr bool is_present() const { return data != nullptr; }
 
   template <class Element>
   [[nodiscard]] constexpr Element& at(StackIndex index) const {
@@ -39,52 +42,60 @@ struct StridedStack {
         data)[index.matrix * strides.matrix + index.row * strides.row + index.column * strides.column];
   }
 
-  // Floating-point elements along a row.
-  template <class Real, size_t kCount>
-  [[nodiscard]] constexpr std::array<Real, kCount> read(StackIndex first) const {
-    std::array<Real, kCount> values{};
-    const auto convert = [&](const auto& element, auto value_of) {
-      for (size_t idx = 0; idx < kCount; ++idx) {
-        values[idx] = static_cast<Real>(value_of((&element)[static_cast<int64_t>(idx) * strides.column]));
-      }
-    };
+  // Returns visit(the element, a function that gives such an element's value). A plain byte is UE8M0.
+  template <class Visitor>
+  [[nodiscard]] constexpr auto with_element(StackIndex index, Visitor visit) const {
     switch (dtype) {
-      case DType::kBf16: convert(at<uint16_t>(first), [](uint16_t code) { return bf16_value(code); }); break;
-      case DType::kFp16: convert(at<uint16_t>(first), [](uint16_t code) { return fp16_value(code); }); break;
-      case DType::kFp32: convert(at<float>(first), [](float value) { return value; }); break;
-      default: convert(at<double>(first), [](double value) { return value; }); break;
+      case DType::kUint8: return visit(at<uint8_t>(index), [](uint8_t code) { return ue8m0_value(code); });
+      case DType::kFloat8E4m3:
+        return visit(at<uint8_t>(index), [](uint8_t code) { return e4m3_value(code); });
+      case DType::kBf16: return visit(at<uint16_t>(index), [](uint16_t code) { return bf16_value(code); });
+      case DType::kFp16: return visit(at<uint16_t>(index), [](uint16_t code) { return fp16_value(code); });
+      case DType::kFp32: return visit(at<float>(index), [](float value) { return value; });
+      default: return visit(at<double>(index), [](double value) { return value; });
     }
-    return values;
+  }
+
+  template <class Real = float>
+  [[nodiscard]] constexpr Real value(StackIndex index) const {
+    return with_element(index,
+                        [](auto element, auto value_of) { return static_cast<Real>(value_of(element)); });
+  }
+  [[nodiscard]] constexpr float value_or(StackIndex index, float if_absent) const {
+    return is_present() ? value(index) : if_absent;
   }
 };
 
-// NVFP4 matrices as checkpoints hold them. A block is the weights of a row that share a scale.
-struct Nvfp4Stack {
-  static constexpr int kBlockWeights = Nvfp4::kWeightsPerScale;
-  static constexpr int kBlockBytes = kBlockWeights / 2;
+// Matrices in any format, as checkpoints hold them. A weight is element x (scale x global_scale), and a
+// scale that the format lacks is 1. Per-tensor FP8's only scale counts as its global scale.
+struct MatrixStack {
+  Format format = Format::kNvfp4;
+  StackIndex shape{};  // Counting weights, not bytes.
+  BlockShape block{};
+  StridedStack data{}, scales{}, global_scales{};
 
-  StackIndex num_blocks;
-  StridedStack data, scales, global_scales;
+  [[nodiscard]] constexpr bool has_fp4_codes() const { return data.dtype == DType::kUint8; }
 
-  // The codes of the block's weights 2 * byte_idx, in the low nibble, and 2 * byte_idx + 1.
-  [[nodiscard]] constexpr uint8_t& code_pair(StackIndex block, int byte_idx) const {
-    return data.at<uint8_t>({block.matrix, block.row, block.column * kBlockBytes + byte_idx});
+  [[nodiscard]] constexpr StackIndex num_blocks() const {
+    return {shape.matrix, ceil_div(shape.row, block.rows()), ceil_div(shape.column, block.columns())};
   }
-  [[nodiscard]] constexpr uint32_t code(StackIndex block, int weight_idx) const {
-    return code_pair(block, weight_idx / 2) >> (weight_idx % 2 * 4) & 15;
+  [[nodiscard]] constexpr StackIndex block_of(StackIndex weight) const {
+    return {weight.matrix, weight.row >> block.log2_rows, weight.column >> block.log2_columns};
   }
-  [[nodiscard]] constexpr uint8_t& scale(StackIndex block) const { return scales.at<uint8_t>(block); }
-  [[nodiscard]] constexpr float& global_scale(int64_t matrix_idx) const {
-    return global_scales.at<float>({matrix_idx, 0, 0});
+
+  // Of an FP4 or FP8 weight.
+  [[nodiscard]] constexpr uint8_t& byte_of(StackIndex weight) const {
+    return data.at<uint8_t>({weight.matrix, weight.row, weight.column >> (has_fp4_codes() ? 1 : 0)});
   }
-};
-
-constexpr StackIndex first_weight_of(StackIndex block) {
-  return {block.matrix, block.row, block.column * Nvfp4Stack::kBlockWeights};
-}
-
-struct ExpertStacks {
-  Nvfp4Stack gate, up, down;
+  [[nodiscard]] constexpr float element(StackIndex weight) const {
+    return has_fp4_codes() ? e2m1_value(byte_of(weight) >> (weight.column & 1) * 4 & 15) : data.value(weight);
+  }
+  [[nodiscard]] constexpr float scale(StackIndex weight) const {
+    return scales.value_or(block_of(weight), 1);
+  }
+  [[nodiscard]] constexpr float global_scale(int64_t matrix_idx) const {
+    return global_scales.value_or({matrix_idx, 0, 0}, 1);
+  }
 };
 
 }  // namespace moesaic
