@@ -1,6 +1,8 @@
-"""Quantised mixture-of-experts layers in one GPU launch."""
+"""Quantised expert and linear layers in one GPU launch."""
 
 from moesaic import _native
+from moesaic._activation import Activation
+from moesaic._linear import Linear
 from moesaic._moe import MoE
 from moesaic._plan import Plan, plan, supports
 from moesaic._quantized import QuantizedTensor, quantize
@@ -8,4 +10,14 @@ from moesaic.checkpoints import load_moe
 
 __version__ = str(_native.lib.version())
 
-__all__ = ["MoE", "Plan", "QuantizedTensor", "load_moe", "plan", "quantize", "supports"]
+__all__ = [
+    "Activation",
+    "Linear",
+    "MoE",
+    "Plan",
+    "QuantizedTensor",
+    "load_moe",
+    "plan",
+    "quantize",
+    "supports",
+]

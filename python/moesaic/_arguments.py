@@ -1,5 +1,6 @@
 """Checks of what Python alone can get wrong. The library checks shapes, dtypes and devices."""
 
+import numbers
 import operator
 from typing import Any
 
@@ -13,6 +14,18 @@ def as_integer(name: str, value: Any) -> int:
     if integer.bit_length() > 63:
         raise ValueError(f"{name} is {integer}, but must fit in 64 bits.")
     return integer
+
+
+def as_real(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} is {value!r}, but must be a number.")
+    return float(value)
+
+
+def as_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}, but must be True or False.")
+    return value
 
 
 def as_name(name: str, value: Any) -> str:
@@ -30,15 +43,3 @@ def check_tensors(**tensors: Any) -> None:
             raise TypeError(f"{name} is sparse or nested, but must be a dense tensor. Convert it.")
         if not (tensor.is_cpu or tensor.is_cuda):
             raise ValueError(f"{name} is on {tensor.device}, but must be on the CPU or a CUDA GPU. Move it.")
-
-
-def refuse_if_given(remedy: str, **options: Any) -> None:
-    """For options of the interface that this release lacks."""
-    for name, value in options.items():
-        if value is not None:
-            given = repr(value) if isinstance(value, str) else "given"
-            raise ValueError(f"{name} is {given}, but this release supports only {name}=None. {remedy}")
-
-
-def refuse_input_rounding(**options: Any) -> None:
-    refuse_if_given("Leave it out, and the tokens stay in bfloat16.", **options)

@@ -1,63 +1,127 @@
-"""The library's expert layer: a configuration bound to a device. It owns no tensors."""
+"""The library's layer: a configuration bound to a device. It owns no tensors."""
 
 import functools
 import weakref
 import zlib
+from typing import Any
 
 import torch
 
+from moesaic._config import Config, config_fields, dtype_name, token_dtypes
 from moesaic._native import device_index, lib
-from moesaic._plan import Config, Plan, from_fields
-from moesaic._quantized import QuantizedTensor, as_fields
+from moesaic._plan import Plan, from_fields
+from moesaic._quantized import QuantizedTensor, as_fields, quantize
+from moesaic._weights import LinearWeights, MoeWeights
 from moesaic._workspace import default_workspace
+
+Tokens = torch.Tensor | QuantizedTensor
 
 
 class Layer:
-    def __init__(self, config: Config, device: torch.device, engine: str | None, max_sms: int | None) -> None:
-        handle = lib.moe_create(tuple(config), device_index(device), engine, max_sms)
-        weakref.finalize(self, lib.moe_destroy, handle).atexit = False  # Other threads may still be calling.
+    def __init__(
+        self, config: Config, device: torch.device, engine: str | None = None, max_sms: int | None = None
+    ) -> None:
+        # One for each type of token. They take the same packed weights.
+        handles: dict[torch.dtype, int] = {}
+        for dtype in token_dtypes(config):
+            handles[dtype] = lib.layer_create(
+                config_fields(config, dtype), device_index(device), engine, max_sms
+            )
+            finalizer = weakref.finalize(self, lib.layer_destroy, handles[dtype])
+            finalizer.atexit = False  # Other threads may still be calling.
         self.device = device
-        self.packed_shape = (config.num_experts, lib.moe_expert_bytes(handle))
-        self._handle = handle
+        self.dtype = next(iter(handles))  # Of the output, when nothing else decides it.
+        self._handles = handles
+
         # Every call asks, and a look-up here is quicker than planning.
-        self._workspace_bytes = functools.lru_cache(maxsize=1024)(
-            lambda num_tokens, top_k: from_fields(lib.moe_plan(handle, num_tokens, top_k)).workspace_bytes
-        )
+        @functools.lru_cache(maxsize=1024)
+        def workspace_bytes(num_tokens: int, top_k: int) -> int:
+            plans = (from_fields(lib.layer_plan(handle, num_tokens, top_k)) for handle in handles.values())
+            return max(plan.workspace_bytes for plan in plans)
+
+        self.workspace_bytes = workspace_bytes
 
     def plan(self, num_tokens: int, top_k: int) -> Plan:
-        return from_fields(lib.moe_plan(self._handle, num_tokens, top_k))
+        return from_fields(lib.layer_plan(self._handles[self.dtype], num_tokens, top_k))
 
-    def pack(
-        self, gate: QuantizedTensor, up: QuantizedTensor, down: QuantizedTensor, packed: torch.Tensor
-    ) -> None:
-        weights = [matrices.to(self.device) for matrices in (gate, up, down)]
-        lib.moe_pack(self._handle, *map(as_fields, weights), packed)
+    def new_packed(self) -> torch.Tensor:
+        shape = tuple(lib.layer_packed_shape(self._handles[self.dtype]))
+        return torch.empty(shape, dtype=torch.uint8, device=self.device)
 
-    def run(
-        self,
-        packed: torch.Tensor,
-        x: torch.Tensor,
-        topk_ids: torch.Tensor,
-        topk_weights: torch.Tensor,
-        out: torch.Tensor,
-        workspace: torch.Tensor | None,
-    ) -> None:
-        if workspace is None:
-            workspace = default_workspace(self.device, self._workspace_bytes(*topk_ids.shape))
-        lib.moe_run(self._handle, packed, x, topk_ids, topk_weights, out, workspace)
+    def pack(self, weights: MoeWeights | LinearWeights, packed: torch.Tensor) -> None:
+        lib.layer_pack(self._handles[self.dtype], weights.fields(self.device), packed)
+
+    def default_workspace(self, num_tokens: int, top_k: int) -> torch.Tensor:
+        return default_workspace(self.device, self.workspace_bytes(num_tokens, top_k))
+
+    def prepare_call(
+        self, x: Tokens, out: torch.Tensor | None, out_features: int
+    ) -> tuple[int, Any, torch.Tensor, torch.Tensor]:
+        """The handle to call, `x` and the output as the library takes them, and the output as users do."""
+        if isinstance(x, QuantizedTensor):
+            if len(x.shape) != 2:
+                raise ValueError(
+                    f"x has shape {list(x.shape)}, but quantised tokens must be [tokens, hidden]."
+                )
+            if out is None:
+                out = torch.empty(x.shape[0], out_features, dtype=self.dtype, device=self.device)
+            return self._handle("out", out.dtype), as_fields(x), out, out
+
+        handle = self._handle("x", x.dtype)
+        if x.ndim == 2:
+            if out is None:
+                out = x.new_empty(x.shape[0], out_features)
+            return handle, x, out, out
+        if x.ndim == 0:
+            raise ValueError("x has shape [], but must be [..., hidden].")
+        if out is None:
+            out = x.new_empty(*x.shape[:-1], out_features)
+        return handle, *_as_rows(x, out, out_features), out
+
+    def _handle(self, name: str, dtype: torch.dtype) -> int:
+        if (handle := self._handles.get(dtype)) is None:
+            allowed = " or ".join(map(dtype_name, self._handles))
+            raise ValueError(f"{name} has dtype {dtype_name(dtype)}, but must be {allowed}. Convert it.")
+        return handle
+
+
+def _as_rows(x: torch.Tensor, out: torch.Tensor, out_features: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Merges the leading axes. An `x` whose strides do not allow that is copied."""
+    *leading_axes, in_features = x.shape
+    if out.shape != (*leading_axes, out_features):
+        raise ValueError(
+            f"out has shape {list(out.shape)}, but must be {[*leading_axes, out_features]}: "
+            "a row for each token of x."
+        )
+    num_tokens = out.numel() // out_features
+    try:
+        out_rows = out.view(num_tokens, out_features)
+    except RuntimeError:
+        raise ValueError(
+            f"out has shape {list(out.shape)} and strides {list(out.stride())}, but its tokens must be "
+            "evenly spaced. Give it memory of its own."
+        ) from None
+    return x.reshape(num_tokens, in_features), out_rows
 
 
 @functools.cache
 def layout_fingerprint() -> int:
-    """A checksum of what a small fixed layer packs to, which changes when the packed layout does."""
-    num_experts, size = 2, 144
-
-    def matrices(seed: int) -> QuantizedTensor:
-        values = (torch.arange(num_experts * size * size // 2, device="cpu") + seed) ** 2 % 251
-        data = values.to(torch.uint8).view(num_experts, size, size // 2)
-        return QuantizedTensor("nvfp4", data, (data[..., ::8] // 2).view(torch.float8_e4m3fn), float(seed))
-
-    layer = Layer(Config("nvfp4", size, size, num_experts, "swiglu"), torch.device("cpu"), None, None)
-    packed = torch.empty(layer.packed_shape, dtype=torch.uint8, device="cpu")
-    layer.pack(matrices(1), matrices(2), matrices(3), packed)
-    return zlib.crc32(packed.numpy().tobytes())
+    """A checksum of what some small fixed layers pack to, which changes when a packed layout does."""
+    values = (torch.arange(2 * 160 * 160, device="cpu") ** 2 % 251 - 125).view(2, 160, 160).bfloat16()
+    checksum = 0
+    for format, input_format in (
+        ("nvfp4", None),
+        ("mxfp4", None),
+        ("mxfp8", None),
+        ("fp8_block", None),
+        ("fp8_channel", "fp8_channel"),
+        ("bf16", None),
+    ):
+        gate, up, down = (
+            w if format == "bf16" else quantize(w, format) for w in (values, -values, values.mT)
+        )
+        weights = MoeWeights(gate=gate, up=up, down=down, up_bias=values[:, 0], down_bias=values[:, 1])
+        layer = Layer(weights.config("swiglu", input_format), values.device)
+        layer.pack(weights, packed := layer.new_packed())
+        checksum = zlib.crc32(packed.numpy().tobytes(), checksum)
+    return checksum

@@ -1,43 +1,48 @@
 """The expert layer, as a torch module."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 
-from moesaic._arguments import as_integer, as_name, check_tensors, refuse_if_given, refuse_input_rounding
-from moesaic._layer import Layer, layout_fingerprint
-from moesaic._native import lib, resolve_device
-from moesaic._plan import Config, Plan
-from moesaic._quantized import QuantizedTensor
+from moesaic._activation import Activation
+from moesaic._arguments import as_flag, as_integer, check_tensors
+from moesaic._config import MoeConfig
+from moesaic._layer import Tokens
+from moesaic._module import PackedModule, blame_arguments, choose_device
+from moesaic._native import lib
+from moesaic._plan import Plan
+from moesaic._weights import InputScales, Matrices, MoeWeights
 
-InputScales = tuple[torch.Tensor, torch.Tensor]
 
-
-class MoE(torch.nn.Module):
-    """A layer of gated experts, for inference. On a GPU, a call is one kernel launch.
+class MoE(PackedModule[MoeConfig]):
+    """A layer of experts, for inference. On a GPU, a call is one kernel launch.
 
     Args:
-        gate, up: [E, I, H].
-        down: [E, H, I].
-        activation: "swiglu".
+        gate, up: [E, I, H], each a QuantizedTensor or a plain bfloat16 or float16 tensor. relu2 has no gate.
+        down: [E, H, I], in the same format.
+        activation: A kind of `Activation`, by name, or an `Activation`.
+        gate_bias, up_bias: Floating-point [E, I].
+        down_bias: Floating-point [E, H]. It is inside the weighted sum.
+        input_format: What the input of each GEMM is rounded to. None keeps 16 bits.
+        input_scales: For nvfp4 and fp8_tensor inputs: the first GEMM's and the second's, each [] or [E].
+        expert_map: For each id, its expert here, or -1 for one held elsewhere.
+        deterministic: False lets a GPU add a token's experts in any order, where that is faster.
         device: Where the layer lives. The default is where the weights are.
         engine: "mma" or "wgmma", on a GPU. The default is the best for each batch.
         max_sms: The most SMs of a GPU that a call may occupy.
 
-    The biases, `input_format`, `input_scales`, `expert_map` and `deterministic=False` are refused.
-
     Attributes:
         packed: The only copy of the weights, uint8 [E, bytes]. Row e holds all of expert e.
+        expert_map: An int32 buffer that every call reads, so it may be rewritten in place. Or None.
     """
+
+    expert_map: torch.Tensor | None
 
     def __init__(
         self,
         *,
-        up: QuantizedTensor,
-        down: QuantizedTensor,
-        gate: QuantizedTensor | None = None,
-        activation: str = "swiglu",
+        up: Matrices,
+        down: Matrices,
+        gate: Matrices | None = None,
+        activation: str | Activation = "swiglu",
         gate_bias: torch.Tensor | None = None,
         up_bias: torch.Tensor | None = None,
         down_bias: torch.Tensor | None = None,
@@ -49,27 +54,7 @@ class MoE(torch.nn.Module):
         engine: str | None = None,
         max_sms: int | None = None,
     ) -> None:
-        super().__init__()
-        refuse_input_rounding(input_format=input_format)
-        refuse_if_given(
-            "Map the ids before the call, with -1 for an expert held elsewhere.", expert_map=expert_map
-        )
-        if not deterministic:
-            raise ValueError(
-                f"deterministic is {deterministic}, but this release always sums in order. Leave it True."
-            )
-        _check_quantized(up=up, down=down)
-        if device is None and up.device != down.device:
-            raise ValueError(f"up is on {up.device}, but down is on {down.device}. Choose one with device=.")
-
-        num_experts, intermediate, hidden = up.shape
-        self._config = Config(up.format, hidden, intermediate, num_experts, as_name("activation", activation))
-        self._engine = None if engine is None else as_name("engine", engine)
-        self._max_sms = None if max_sms is None else as_integer("max_sms", max_sms)
-        self._layer = self._bind(up.device if device is None else device)
-        packed = torch.empty(self._layer.packed_shape, dtype=torch.uint8, device=self._layer.device)
-        self.packed = torch.nn.Parameter(packed, requires_grad=False)
-        self.load_weights(
+        weights = MoeWeights(
             up=up,
             down=down,
             gate=gate,
@@ -78,6 +63,14 @@ class MoE(torch.nn.Module):
             down_bias=down_bias,
             input_scales=input_scales,
         )
+        config = weights.config(activation, input_format)
+        config = config._replace(is_deterministic=as_flag("deterministic", deterministic))
+        super().__init__(config, choose_device(device, [up, down]), engine, max_sms)
+        if expert_map is not None:
+            _check_expert_map(expert_map, config.num_experts)
+            expert_map = expert_map.to(self._layer.device, torch.int32).contiguous()
+        self.register_buffer("expert_map", expert_map)
+        self._layer.pack(weights, self.packed)
 
     @property
     def hidden(self) -> int:
@@ -91,9 +84,13 @@ class MoE(torch.nn.Module):
     def num_experts(self) -> int:
         return self._config.num_experts
 
+    @property
+    def activation(self) -> Activation:
+        return self._config.activation
+
     def forward(
         self,
-        x: torch.Tensor,
+        x: Tokens,
         topk_ids: torch.Tensor,
         topk_weights: torch.Tensor,
         *,
@@ -103,162 +100,84 @@ class MoE(torch.nn.Module):
         """For each token, the weighted sum of its experts' outputs. Runs on torch's current stream.
 
         Args:
-            x: bfloat16 [..., H].
+            x: bfloat16 or float16 [..., H], or a QuantizedTensor [T, H] in the layer's `input_format`.
             topk_ids: int32 or int64 [..., k]. An id that names no expert adds nothing.
             topk_weights: float32, bfloat16 or float16 [..., k].
-            out: Like `x`, and may be `x` itself.
+            out: Like `x`, and may be `x` itself. For quantised tokens: float16, or by default bfloat16.
             workspace: At least `workspace_bytes` contiguous bytes, lent for this call and holding anything.
         """
         try:
-            result = torch.empty_like(x, memory_format=torch.contiguous_format) if out is None else out
-            rows = x, topk_ids, topk_weights, result
-            if x.ndim != 2 or topk_ids.ndim != 2:
-                rows = _as_rows(*rows)
-            self._layer.run(self.packed, *rows, workspace)
+            handle, rows, out_rows, result = self._layer.prepare_call(x, out, self._config.hidden)
+            ids, weights = topk_ids, topk_weights
+            if out_rows is not result or ids.ndim != 2:
+                ids, weights = _as_rows("topk_ids", ids, x.shape), _as_rows("topk_weights", weights, x.shape)
+            scratch = self._layer.default_workspace(*ids.shape) if workspace is None else workspace
+            # Straight from the module's tables, which is a microsecond quicker than through its attributes.
+            packed, expert_map = self._parameters["packed"], self._buffers["expert_map"]
+            lib.moe_run(handle, packed, rows, ids, weights, expert_map, out_rows, scratch)
         except Exception:
-            # What is no tensor is named only now, since looking for it would slow every call.
-            optional = {
-                name: value for name, value in (("out", out), ("workspace", workspace)) if value is not None
-            }
-            check_tensors(x=x, topk_ids=topk_ids, topk_weights=topk_weights, **optional)
+            blame_arguments(x, out, workspace, topk_ids=topk_ids, topk_weights=topk_weights)
             raise
         return result
 
     def load_weights(
         self,
         *,
-        up: QuantizedTensor,
-        down: QuantizedTensor,
-        gate: QuantizedTensor | None = None,
+        up: Matrices,
+        down: Matrices,
+        gate: Matrices | None = None,
         gate_bias: torch.Tensor | None = None,
         up_bias: torch.Tensor | None = None,
         down_bias: torch.Tensor | None = None,
         input_scales: InputScales | None = None,
     ) -> None:
-        """Replaces the weights in place, so captured graphs see the new ones. A refusal changes nothing."""
-        refuse_if_given(
-            "Use a model whose experts have no biases.",
+        """Replaces the weights in place, so captured graphs see the new ones. A refusal changes nothing.
+
+        The format, the shapes and which biases there are stay as they were built. So does one input scale
+        for all experts in the first GEMM.
+        """
+        weights = MoeWeights(
+            up=up,
+            down=down,
+            gate=gate,
             gate_bias=gate_bias,
             up_bias=up_bias,
             down_bias=down_bias,
+            input_scales=input_scales,
         )
-        refuse_input_rounding(input_scales=input_scales)
-        if gate is None:
-            raise ValueError(
-                f"gate is None, but {self._config.activation} needs one. Pass it, in the shape of up."
-            )
-        _check_quantized(gate=gate, up=up, down=down)
-        self._layer.pack(gate, up, down, self.packed)
+        self._layer.pack(weights, self.packed)
 
     def plan(self, num_tokens: int, top_k: int) -> Plan:
         """How a batch of this size runs."""
         return self._layer.plan(as_integer("num_tokens", num_tokens), as_integer("top_k", top_k))
 
     def workspace_bytes(self, num_tokens: int, top_k: int) -> int:
-        """Enough for any routing of this many tokens or fewer."""
-        return self.plan(num_tokens, top_k).workspace_bytes
-
-    def extra_repr(self) -> str:
-        config = self._config
-        return (
-            f"{config.format}, hidden={config.hidden}, intermediate={config.intermediate}, "
-            f"num_experts={config.num_experts}, activation={config.activation}"
-        )
-
-    # Moving and copying. The packed bytes are the same on every device, but are no stored format: wherever
-    # they are saved, a stamp goes with them, and they are loaded only under an equal one.
-
-    def _bind(self, device: torch.device | str | int) -> Layer:
-        return Layer(self._config, resolve_device(device), self._engine, self._max_sms)
-
-    def _stamp(self) -> str:
-        return f"moesaic {lib.version()}, layout {layout_fingerprint():08x}: {self.extra_repr()}"
-
-    def _check_stamp(self, stamp: str) -> None:
-        if stamp != self._stamp():
-            raise ValueError(
-                f"The saved weights were packed for '{stamp}', but this layer is '{self._stamp()}'. "
-                "Build the layer from the model's checkpoint instead."
-            )
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "MoE":
-        target = fn(self.packed.new_empty(0))  # Tried on nothing first, so that a refusal changes nothing.
-        if target.dtype != torch.uint8:
-            raise TypeError(
-                f"The packed weights cannot become {target.dtype}. Use .to() or .cuda(), which keep them."
-            )
-        layer = self._layer if target.device == self._layer.device else self._bind(target.device)
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        self._layer = layer
-        return self
-
-    def get_extra_state(self) -> torch.Tensor:
-        return torch.tensor(list(self._stamp().encode()), dtype=torch.uint8, device="cpu")
-
-    def set_extra_state(self, state: torch.Tensor) -> None:
-        self._check_stamp(bytes(state.tolist()).decode(errors="replace"))
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        if f"{prefix}packed" in state_dict:  # torch would look at the stamp only after copying.
-            if (stamp := state_dict.get(f"{prefix}_extra_state")) is None:
-                raise ValueError(
-                    f"The state has {prefix}packed without {prefix}_extra_state. Save and load both."
-                )
-            self.set_extra_state(stamp)
-        super()._load_from_state_dict(state_dict, prefix, *args)
-        if self.packed.device != self._layer.device:  # assign=True
-            self._layer = self._bind(self.packed.device)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_layer": self._stamp()}  # type: ignore[no-untyped-call]
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._check_stamp(state["_layer"])
-        self._layer = self._bind(self.packed.device)
+        """Enough for any routing of this many tokens or fewer, of any type."""
+        return self._layer.workspace_bytes(as_integer("num_tokens", num_tokens), as_integer("top_k", top_k))
 
 
-def _check_quantized(**weights: Any) -> None:
-    for name, matrices in weights.items():
-        if not isinstance(matrices, QuantizedTensor):
-            raise TypeError(
-                f"{name} is of type {type(matrices).__name__}, but must be a QuantizedTensor. "
-                f"Pass moesaic.quantize({name}, 'nvfp4')."
-            )
-        if len(matrices.shape) != 3:
-            raise ValueError(
-                f"{name} has shape {list(matrices.shape)}, but must be [E, N, K]. Stack the experts."
-            )
-
-
-def _as_rows(
-    x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor, out: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Merges the leading axes. An input whose strides do not allow that is copied."""
-    if x.dim() == 0:
-        raise ValueError("x has shape [], but must be [..., hidden].")
-    if out.shape != x.shape:
-        raise ValueError(f"out has shape {list(out.shape)}, but must be {list(x.shape)}, like x.")
-    num_tokens = x.shape[:-1].numel()
-
-    def merged(name: str, routing: torch.Tensor) -> torch.Tensor:
-        if routing.dim() == 0 or routing.shape[:-1] not in (x.shape[:-1], (num_tokens,)):
-            raise ValueError(
-                f"{name} has shape {list(routing.shape)}, but must have a row for each token of x, "
-                f"whose shape is {list(x.shape)}."
-            )
-        return routing.reshape(num_tokens, routing.shape[-1])
-
-    try:
-        out_rows = out.view(num_tokens, x.shape[-1])
-    except RuntimeError:
+def _check_expert_map(expert_map: torch.Tensor, num_experts: int) -> None:
+    check_tensors(expert_map=expert_map)
+    if expert_map.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"expert_map has dtype {expert_map.dtype}, but must be int32 or int64. Convert it.")
+    if expert_map.dim() != 1 or len(expert_map) == 0:
         raise ValueError(
-            f"out has shape {list(out.shape)} and strides {list(out.stride())}, but its tokens must be "
-            "evenly spaced. Give it memory of its own."
-        ) from None
-    return (
-        x.reshape(out_rows.shape),
-        merged("topk_ids", topk_ids),
-        merged("topk_weights", topk_weights),
-        out_rows,
-    )
+            f"expert_map has shape {list(expert_map.shape)}, but must have an entry for each id."
+        )
+    for idx, expert_idx in enumerate(expert_map.tolist()):
+        if not -1 <= expert_idx < num_experts:
+            raise ValueError(
+                f"expert_map[{idx}] is {expert_idx}, but must be from 0 to {num_experts - 1}, "
+                "or -1 for an expert held elsewhere."
+            )
+
+
+def _as_rows(name: str, routing: torch.Tensor, x_shape: torch.Size) -> torch.Tensor:
+    """Merges the leading axes, by a copy if the strides need one."""
+    num_tokens = x_shape[:-1].numel()
+    if routing.dim() == 0 or routing.shape[:-1] not in (x_shape[:-1], (num_tokens,)):
+        raise ValueError(
+            f"{name} has shape {list(routing.shape)}, but must have a row for each token of x, "
+            f"whose shape is {list(x_shape)}."
+        )
+    return routing.reshape(num_tokens, routing.shape[-1])

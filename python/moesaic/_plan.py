@@ -6,19 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moesaic._arguments import as_integer, as_name, refuse_input_rounding
+from moesaic._activation import Activation, as_activation
+from moesaic._arguments import as_integer, as_name
+from moesaic._config import PLAIN_FORMATS, Config, LinearConfig, MoeConfig, as_input_format, config_fields
 from moesaic._native import device_index, lib, resolve_device, why_no_gpu
 
-
-class Config(NamedTuple):
-    """What an expert layer computes, as the library takes it."""
-
-    format: str
-    hidden: int
-    intermediate: int
-    num_experts: int
-    activation: str
-    dtype: str = "bfloat16"
+# A linear layer with plain 16-bit weights runs our kernel up to here, and torch's product beyond.
+MAX_PLAIN_KERNEL_TOKENS = 16
 
 
 class Tile(NamedTuple):
@@ -31,7 +25,7 @@ class Tile(NamedTuple):
 class Plan:
     """The values may change with each release."""
 
-    engine: str
+    engine: str  # "torch" where a linear layer leaves the batch to torch. Then only the workspace is known.
     tile: Tile  # Of the first GEMM, under even routing.
     stages: int
     shared_bytes: int
@@ -42,35 +36,60 @@ class Plan:
 def plan(
     *,
     format: str,
-    hidden: int,
-    intermediate: int,
-    num_experts: int,
-    top_k: int,
     num_tokens: int,
+    hidden: int | None = None,
+    intermediate: int | None = None,
+    num_experts: int | None = None,
+    top_k: int | None = None,
+    activation: str | Activation | None = None,
+    in_features: int | None = None,
+    out_features: int | None = None,
     input_format: str | None = None,
-    activation: str = "swiglu",
     dtype: torch.dtype = torch.bfloat16,
     gpu: str | torch.device | None = None,
 ) -> Plan:
-    """Plans an expert layer.
+    """Plans an expert layer, or a linear one.
+
+    An expert layer takes `hidden`, `intermediate`, `num_experts`, `top_k`, and an `activation` if that is not
+    swiglu. A linear one takes `in_features` and `out_features`.
 
     `gpu` is a device of this machine, or the name of a GPU that need not be present: h100, h200, b200,
     rtx-pro-6000, rtx-5090 or dgx-spark. The default is the current GPU, or the CPU if that cannot be used.
     """
-    refuse_input_rounding(input_format=input_format)
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype is {dtype!r}, but must be a torch.dtype.")
-    if dtype != torch.bfloat16:
-        raise ValueError(f"dtype is {dtype}, but tokens must be torch.bfloat16. Convert them.")
-    config = Config(
-        format=as_name("format", format),
-        hidden=as_integer("hidden", hidden),
-        intermediate=as_integer("intermediate", intermediate),
-        num_experts=as_integer("num_experts", num_experts),
-        activation=as_name("activation", activation),
+    if dtype not in PLAIN_FORMATS:
+        raise ValueError(f"dtype is {dtype}, but tokens must be bfloat16 or float16. Convert them.")
+    formats = as_name("format", format), as_input_format(input_format)
+    num_tokens = as_integer("num_tokens", num_tokens)
+
+    def plan_for(config: Config, num_tokens: int, top_k: int) -> Plan:
+        return from_fields(
+            lib.plan_layer(config_fields(config, dtype), num_tokens, top_k, _name_or_index(gpu))
+        )
+
+    if in_features is None and out_features is None:
+        experts = MoeConfig(
+            *formats,
+            hidden=as_integer("hidden", hidden),
+            intermediate=as_integer("intermediate", intermediate),
+            num_experts=as_integer("num_experts", num_experts),
+            activation=as_activation("swiglu" if activation is None else activation),
+        )
+        return plan_for(experts, num_tokens, as_integer("top_k", top_k))
+
+    if any(value is not None for value in (hidden, intermediate, num_experts, top_k, activation)):
+        raise TypeError(
+            "A linear layer has no hidden, intermediate, num_experts, top_k or activation. "
+            "Leave those out, or else in_features and out_features."
+        )
+    linear = LinearConfig(
+        *formats, as_integer("in_features", in_features), as_integer("out_features", out_features)
     )
-    batch = as_integer("num_tokens", num_tokens), as_integer("top_k", top_k)
-    return from_fields(lib.plan_layer(tuple(config), *batch, _name_or_index(gpu)))
+    ours = plan_for(linear, num_tokens, 1)
+    if format in PLAIN_FORMATS.values() and num_tokens > MAX_PLAIN_KERNEL_TOKENS:
+        return torch_plan(plan_for(linear, MAX_PLAIN_KERNEL_TOKENS, 1).workspace_bytes)
+    return ours
 
 
 def supports(**arguments: Any) -> tuple[bool, str | None]:
@@ -86,6 +105,13 @@ def from_fields(fields: Sequence[Any]) -> Plan:
     """A plan as the library returns it."""
     engine, weight_rows, tokens, k, stages, shared_bytes, num_blocks, workspace_bytes = fields
     return Plan(str(engine), Tile(weight_rows, tokens, k), stages, shared_bytes, num_blocks, workspace_bytes)
+
+
+def torch_plan(workspace_bytes: int) -> Plan:
+    """The workspace is for the smaller batches, which are ours."""
+    return Plan(
+        "torch", Tile(0, 0, 0), stages=0, shared_bytes=0, num_blocks=0, workspace_bytes=workspace_bytes
+    )
 
 
 def _name_or_index(gpu: str | torch.device | None) -> str | int:

@@ -1,27 +1,70 @@
-"""What the layers should compute, in float64 on the CPU."""
+"""What the layers should compute, in float64 on the CPU, from exactly decoded weights.
+
+The keywords are those of the layers, and the arguments may be on any device.
+"""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
+from moesaic._activation import Activation
+from moesaic._config import Config, config_fields, token_dtypes
+from moesaic._layer import Tokens
 from moesaic._native import lib
 from moesaic._quantized import QuantizedTensor, as_fields
+from moesaic._weights import InputScale, InputScales, LinearWeights, Matrices, MoeWeights
+
+_CPU = torch.device("cpu")
 
 
 def moe(
-    x: torch.Tensor,
+    x: Tokens,
     topk_ids: torch.Tensor,
     topk_weights: torch.Tensor,
     *,
-    gate: QuantizedTensor,
-    up: QuantizedTensor,
-    down: QuantizedTensor,
+    up: Matrices,
+    down: Matrices,
+    gate: Matrices | None = None,
+    activation: str | Activation = "swiglu",
+    gate_bias: torch.Tensor | None = None,
+    up_bias: torch.Tensor | None = None,
+    down_bias: torch.Tensor | None = None,
+    input_format: str | None = None,
+    input_scales: InputScales | None = None,
+    expert_map: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """The SwiGLU expert layer on exactly decoded weights. The arguments may be on any device."""
-    inputs = [
-        torch.atleast_2d(tensor.detach().cpu()).flatten(0, -2) for tensor in (x, topk_ids, topk_weights)
-    ]
-    out = torch.empty(inputs[0].shape, dtype=torch.float64, device="cpu")
-    lib.run_reference(*(as_fields(matrices.to("cpu")) for matrices in (gate, up, down)), *inputs, out)
-    return out.view(x.shape)
+    weights = MoeWeights(
+        up=up,
+        down=down,
+        gate=gate,
+        gate_bias=gate_bias,
+        up_bias=up_bias,
+        down_bias=down_bias,
+        input_scales=input_scales,
+    )
+    config = weights.config(activation, input_format)
+    if expert_map is not None:
+        expert_map = expert_map.to(_CPU, torch.int32).contiguous()
+    out = _new_output(x, config.hidden)
+    routing = _rows(topk_ids), _rows(topk_weights), expert_map
+    lib.moe_reference(_fields(config), weights.fields(_CPU), _rows(x), *routing, _rows(out))
+    return out
+
+
+def linear(
+    x: Tokens,
+    weight: Matrices | Sequence[Matrices],
+    *,
+    bias: torch.Tensor | None = None,
+    input_format: str | None = None,
+    input_scale: InputScale | None = None,
+) -> torch.Tensor:
+    weights = LinearWeights(weight, bias, input_scale)
+    config = weights.config(input_format)
+    out = _new_output(x, config.out_features)
+    lib.linear_reference(_fields(config), weights.fields(_CPU), _rows(x), _rows(out))
+    return out
 
 
 def relative_l2(actual: torch.Tensor, expected: torch.Tensor) -> float:
@@ -31,3 +74,17 @@ def relative_l2(actual: torch.Tensor, expected: torch.Tensor) -> float:
     actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
     error = (actual - expected).norm()
     return 0.0 if error == 0 else float(error / expected.norm())
+
+
+def _fields(config: Config) -> dict[str, Any]:
+    return config_fields(config, token_dtypes(config)[0])
+
+
+def _new_output(x: Tokens, out_features: int) -> torch.Tensor:
+    return torch.empty(*x.shape[:-1], out_features, dtype=torch.float64, device=_CPU)
+
+
+def _rows(tokens: Tokens) -> Any:
+    if isinstance(tokens, QuantizedTensor):
+        return as_fields(tokens.to(_CPU))
+    return torch.atleast_2d(tokens.detach().cpu()).flatten(0, -2)
