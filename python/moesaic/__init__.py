@@ -6,6 +6,7 @@ from moesaic._linear import Linear
 from moesaic._moe import MoE
 from moesaic._plan import Plan, plan, supports
 from moesaic._quantized import QuantizedTensor, quantize
+from moesaic._route import route
 from moesaic.checkpoints import load_moe
 
 __version__ = str(_native.lib.version())
@@ -19,5 +20,6 @@ __all__ = [
     "load_moe",
     "plan",
     "quantize",
+    "route",
     "supports",
 ]
