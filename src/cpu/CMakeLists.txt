@@ -1,4 +1,4 @@
-target_sources(moesaic PRIVATE instruction_set.cpp layer.cpp routing.cpp workspace.cpp)
+target_sources(moesaic PRIVATE instruction_set.cpp layer.cpp routing.cpp staging.cpp workspace.cpp)
 
 # The main loop is optimised in every build type, so that whatever it calls is inlined: the linker
 # might give baseline code an out-of-line copy that was compiled for a wider instruction set.

@@ -1,25 +1,30 @@
-// A call takes its tokens in chunks, and a chunk goes through five steps:
+// A call takes its tokens in chunks, and a chunk goes through these steps:
 //
 //   route   sorts the (token, slot) pairs into tiles of one expert each
-//   stage   x -> FP32, in the order that the packed weights have
-//   FC1     staged tokens x gate and up -> activation -> FP32, in that order again
-//   FC2     activations x down -> a row for each pair
+//   stage   x -> the input format's values, as FP32, in the order that the packed weights have
+//   FC1     staged tokens x gate and up -> activation -> FP32
+//   stage   the activations, likewise
+//   FC2     staged activations x down -> a row for each pair
 //   sum     a token's rows x their routing weights, in slot order -> out
 //
+// A linear layer ends with FC1, which writes its results to `out`.
+//
 // Threads share out rows of weights and never split K, so their number cannot change a bit.
-#include "cpu/moe.h"
+#include "cpu/layer.h"
 
 #include <algorithm>
 #include <array>
-#include <cmath>
-#include <cstring>
+#include <optional>
 #include <span>
 #include <string>
 
+#include "cpu/activation.h"
+#include "cpu/elements.h"
+#include "cpu/expert_matrix.h"
 #include "cpu/routing.h"
+#include "cpu/staging.h"
 #include "cpu/strip.h"
 #include "cpu/workspace.h"
-#include "format/scalars.h"
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -37,24 +42,17 @@ int strips_per_task(int num_strips, int num_threads) {
   return std::clamp(num_strips / (kTasksPerThread * num_threads), 1, kMaxStrips);
 }
 
-float swiglu(float gate, float up) { return gate / (1 + std::exp(-gate)) * up; }
-
-float routing_weight(const StridedMatrix& weights, int token, int slot) {
-  switch (weights.dtype) {
-    case DType::kBf16: return bf16_value(weights.at<uint16_t>(token, slot));
-    case DType::kFp16: return fp16_value(weights.at<uint16_t>(token, slot));
-    default: return weights.at<float>(token, slot);
-  }
-}
-
-MoeCall slice_tokens(MoeCall call, int64_t first_token, int num_tokens) {
+LayerCall slice_tokens(LayerCall call, int64_t first_token, int num_tokens) {
   call.num_tokens = num_tokens;
-  for (StridedMatrix* matrix : {&call.x, &call.topk_ids, &call.topk_weights, &call.out}) {
+  for (StridedMatrix* matrix : {&call.x, &call.x_scales, &call.topk_ids, &call.topk_weights, &call.out}) {
+    if (matrix->data == nullptr) continue;
     switch (matrix->dtype) {
       case DType::kInt64: matrix->data = &matrix->at<int64_t>(first_token, 0); break;
-      case DType::kInt32: matrix->data = &matrix->at<int32_t>(first_token, 0); break;
-      case DType::kFp32: matrix->data = &matrix->at<float>(first_token, 0); break;
-      default: matrix->data = &matrix->at<uint16_t>(first_token, 0); break;
+      case DType::kInt32:
+      case DType::kFp32: matrix->data = &matrix->at<uint32_t>(first_token, 0); break;
+      case DType::kBf16:
+      case DType::kFp16: matrix->data = &matrix->at<uint16_t>(first_token, 0); break;
+      default: matrix->data = &matrix->at<uint8_t>(first_token, 0); break;
     }
   }
   return call;
@@ -63,49 +61,74 @@ MoeCall slice_tokens(MoeCall call, int64_t first_token, int num_tokens) {
 // Every thread of the team calls each step, and a step ends when all have finished it.
 class Chunk {
  public:
-  Chunk(const ExpertLayout& layout, const MoeCall& call, const RunOptions& options)
-      : layout_(layout),
+  Chunk(const LayerSpec& spec, const LayerCall& call, const RunOptions& options)
+      : spec_(spec),
+        layout_(spec.layout),
         call_(call),
         options_(options),
-        workspace_(divide_workspace(call.workspace, layout, {call.num_tokens, call.top_k})),
-        tiles_(route(call, layout.num_experts, workspace_.sorted_pairs, workspace_.tiles)) {}
+        pairs_per_staged_token_(may_stage_each_pair(spec) && !call.has_quantized_tokens() ? 1 : call.top_k),
+        workspace_(divide_workspace(call.workspace, spec, {call.num_tokens, call.top_k})),
+        tiles_(route(layout_, call, workspace_.sorted_pairs, workspace_.tiles)) {}
 
-  void stage() const {
+  void run() const {
+    stage_tokens();
+    if (layout_.is_linear()) return linear();
+    fc1();
+    stage_intermediate();
+    fc2();
+    sum();
+  }
+
+ private:
+  void stage_tokens() const {
 #pragma omp for schedule(static)
-    for (int token = 0; token < call_.num_tokens; ++token) {
-      float* staged = workspace_.tokens[token];
-      for (int first_k = 0; first_k < layout_.hidden; first_k += kAtomK) {
-#pragma GCC unroll 64
-        for (int k = 0; k < kAtomK; ++k) {
-          const bool is_padding = first_k + k >= layout_.hidden;
-          staged[first_k + staged_index(k)] =
-              is_padding ? 0 : bf16_value(call_.x.at<uint16_t>(token, first_k + k));
-        }
-      }
+    for (int pair = 0; pair < num_pairs(); pair += pairs_per_staged_token_) {
+      // Where a token's slots share a row, all experts have the same stored scale.
+      const std::optional<int> expert_idx = pairs_per_staged_token_ == 1 ? expert_of_pair(pair) : 0;
+      if (!expert_idx) continue;
+      const float stored_scale = matrix(layout_.fc1, *expert_idx).scales().input;
+      stage_token(spec_, call_, pair / call_.top_k, stored_scale,
+                  std::span(staged_token(pair), layout_.fc1.k));
     }
   }
 
+  void linear() const {
+    const auto input = [&](int token) { return staged_token(token); };
+    multiply(layout_.fc1, input, [&](int token, int first_row, std::span<const float> results) {
+      store_rounded(results, call_.out, token, first_row);
+    });
+  }
+
   void fc1() const {
-    const auto input = [&](int pair) { return workspace_.tokens[pair / call_.top_k]; };
-    multiply(layout_.fc1, input, [&](int pair, int first_row, const StripSums& sums) {
-      float* activations = workspace_.activations[pair];
-      // A strip gives eight activations, and staging permutes every aligned eight alike.
-      float* first = activations + staged_index(first_row / 2);
-      for (int idx = 0; idx < kRowPairs; ++idx) {
-        first[staged_index(idx)] = swiglu(sums[2 * idx], sums[2 * idx + 1]);
-      }
-      if (first_row + kStripRows < layout_.fc1.num_rows) return;
-      // The last strip clears the padding: its weights are zero, but zero times NaN is not.
-      for (int k = layout_.intermediate; k < workspace_.activations.width; ++k) {
-        activations[staged_index(k)] = 0;
+    const auto input = [&](int pair) { return staged_token(pair); };
+    multiply(layout_.fc1, input, [&](int pair, int first_row, std::span<const float> results) {
+      if (layout_.kind == LayerKind::kGatedExperts) {
+        float* activation = workspace_.activations[pair] + first_row / 2;
+        for (size_t row = 0; row < results.size(); row += 2) {
+          *activation++ = activate_gated(spec_.activation, results[row], results[row + 1]);
+        }
+      } else {
+        float* activation = workspace_.activations[pair] + first_row;
+        for (const float up : results) *activation++ = activate_ungated(spec_.activation, up);
       }
     });
   }
 
+  // A step of its own, since a block's scale may depend on the whole row.
+  void stage_intermediate() const {
+#pragma omp for schedule(static)
+    for (int pair = 0; pair < num_pairs(); ++pair) {
+      const std::optional<int> expert_idx = expert_of_pair(pair);
+      if (!expert_idx) continue;
+      const float stored_scale = matrix(layout_.fc2, *expert_idx).scales().input;
+      stage_activations(spec_, stored_scale, std::span(workspace_.activations[pair], layout_.fc2.k));
+    }
+  }
+
   void fc2() const {
     const auto input = [&](int pair) { return workspace_.activations[pair]; };
-    multiply(layout_.fc2, input, [&](int pair, int first_row, const StripSums& sums) {
-      std::memcpy(workspace_.results[pair] + first_row, sums.data(), sizeof sums);
+    multiply(layout_.fc2, input, [&](int pair, int first_row, std::span<const float> results) {
+      std::ranges::copy(results, workspace_.results[pair] + first_row);
     });
   }
 
@@ -119,11 +142,10 @@ class Chunk {
     }
   }
 
- private:
-  // Multiplies each pair's row input(pair) by its expert's matrix, and gives `finish` a strip's sums
+  // Multiplies each pair's row input(pair) by its expert's matrix, and gives `finish` a strip's results
   // at a time. Tiles differ in size and cores in speed, so threads claim tasks as they go.
   void multiply(const GemmLayout& gemm, const auto& input, const auto& finish) const {
-    const int num_strips = gemm.num_rows / kStripRows;
+    const int num_strips = ceil_div(gemm.num_rows, kStripRows);
     const int num_tiles = static_cast<int>(tiles_.size());
     const int task_strips = strips_per_task(num_tiles * num_strips, options_.num_threads);
     const int tile_tasks = ceil_div(num_strips, task_strips);
@@ -137,41 +159,50 @@ class Chunk {
 
   void run_task(const GemmLayout& gemm, const Tile& tile, int first_strip, int end_strip, const auto& input,
                 const auto& finish) const {
-    const std::byte* expert = call_.packed + tile.expert_idx * layout_.expert_bytes;
+    const ExpertMatrix weights = matrix(gemm, tile.expert_idx);
     const int* pairs = workspace_.sorted_pairs + tile.first_pair;
     std::array<const float*, kMaxTileTokens> rows;
     std::transform(pairs, pairs + tile.num_pairs, rows.begin(), input);
 
     std::array<StripSums, kMaxTileTokens> sums;
     for (int strip_idx = first_strip; strip_idx < end_strip; ++strip_idx) {
-      options_.instruction_set->multiply_strip({
-          .atoms = expert + gemm.atom_offset(strip_idx, 0, layout_.atom_bytes),
-          .num_atoms = gemm.num_atoms,
-          .scales = *reinterpret_cast<const RowScales*>(expert + gemm.scales_offset),
-          .num_tokens = tile.num_pairs,
-          .tokens = rows.data(),
-          .sums = sums.data(),
-      });
-      for (int idx = 0; idx < tile.num_pairs; ++idx) finish(pairs[idx], strip_idx * kStripRows, sums[idx]);
+      const Strip strip = weights.strip(strip_idx);
+      options_.instruction_set->multiply_strip(
+          {.strip = strip, .num_tokens = tile.num_pairs, .tokens = rows.data(), .sums = sums.data()});
+      weights.scale_and_add_biases(strip_idx, std::span(sums).first(tile.num_pairs));
+      for (int idx = 0; idx < tile.num_pairs; ++idx) {
+        finish(pairs[idx], strip_idx * kStripRows, std::span(sums[idx]).first(strip.num_rows));
+      }
     }
   }
 
   void sum_columns(int token, int first_column, int num_columns) const {
     std::array<float, kSumColumns> sums{};
     for (int slot = 0; slot < call_.top_k; ++slot) {
-      if (!expert_of(call_.topk_ids, token, slot, layout_.num_experts)) continue;
-      const float weight = routing_weight(call_.topk_weights, token, slot);
+      if (!expert_of(layout_, call_, token, slot)) continue;
+      const float weight = value_at(call_.topk_weights, token, slot);
       const float* result = workspace_.results[token * call_.top_k + slot] + first_column;
       for (int idx = 0; idx < num_columns; ++idx) sums[idx] += weight * result[idx];
     }
-    for (int idx = 0; idx < num_columns; ++idx) {
-      call_.out.at<uint16_t>(token, first_column + idx) = bf16_code(sums[idx]);
-    }
+    store_rounded(std::span(sums).first(num_columns), call_.out, token, first_column);
   }
 
+  [[nodiscard]] int num_pairs() const { return call_.num_tokens * call_.top_k; }
+  [[nodiscard]] std::optional<int> expert_of_pair(int pair) const {
+    return expert_of(layout_, call_, pair / call_.top_k, pair % call_.top_k);
+  }
+  [[nodiscard]] float* staged_token(int pair) const {
+    return workspace_.tokens[pair / pairs_per_staged_token_];
+  }
+  [[nodiscard]] ExpertMatrix matrix(const GemmLayout& gemm, int expert_idx) const {
+    return {layout_, gemm, call_, expert_idx};
+  }
+
+  const LayerSpec& spec_;
   const ExpertLayout& layout_;
-  const MoeCall call_;
+  const LayerCall call_;
   const RunOptions& options_;
+  const int pairs_per_staged_token_;
   const Workspace workspace_;
   const std::span<const Tile> tiles_;
 };
@@ -192,29 +223,24 @@ DeviceSpec describe() {
           .num_sms = max_threads()};
 }
 
-Plan plan(const ExpertLayout& layout, Batch batch, const DeviceSpec& device) {
-  const int64_t expert_tokens = ceil_div(batch.num_tokens * batch.top_k, layout.num_experts);
+Plan plan(const LayerSpec& spec, Batch batch, const DeviceSpec& device) {
+  const int64_t expert_tokens = ceil_div(batch.num_tokens * batch.top_k, spec.layout.num_experts);
   return {.engine = Engine::kCpu,
           .tile = {.weight_rows = kStripRows,
                    .tokens = static_cast<int>(std::clamp<int64_t>(expert_tokens, 1, kMaxTileTokens)),
-                   .k = kAtomK},
+                   .k = kSliceK},
           .stages = 1,
           .num_blocks = device.num_sms,
-          .workspace_bytes = workspace_bytes(layout, batch)};
+          .workspace_bytes = workspace_bytes(spec, batch)};
 }
 
-void run_moe(const ExpertLayout& layout, const MoeCall& call, const RunOptions& options) {
-  const int max_tokens = chunk_tokens(layout, {call.num_tokens, call.top_k});
+void run_layer(const LayerSpec& spec, const LayerCall& call, const RunOptions& options) {
+  const int max_tokens = chunk_tokens(spec, {call.num_tokens, call.top_k});
   for (int64_t first_token = 0; first_token < call.num_tokens; first_token += max_tokens) {
     const int num_tokens = static_cast<int>(std::min<int64_t>(max_tokens, call.num_tokens - first_token));
-    const Chunk chunk(layout, slice_tokens(call, first_token, num_tokens), options);
+    const Chunk chunk(spec, slice_tokens(call, first_token, num_tokens), options);
 #pragma omp parallel num_threads(options.num_threads)
-    {
-      chunk.stage();
-      chunk.fc1();
-      chunk.fc2();
-      chunk.sum();
-    }
+    chunk.run();
   }
 }
 

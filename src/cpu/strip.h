@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 
 #include "format/layout.h"
 
@@ -11,29 +12,44 @@ namespace moesaic::cpu {
 // Enough to make decoding a small share of the work, and few enough that their rows stay in L2.
 constexpr int kMaxTileTokens = 48;
 
-// An atom holds each pair of rows as 16 consecutive words, and a word has four weights of either row.
+// A strip is decoded a pair of rows and a slice of K at a time. A row's slice is four columns of 16 words,
+// where a column is what the same shifts and masks take out of consecutive words.
 constexpr int kRowPairs = kStripRows / 2;
-constexpr int kPairWords = 16;
-constexpr int kWordColumns = kAtomK / kPairWords;
+constexpr int kSliceWords = 16;
+constexpr int kSliceColumns = 4;
+constexpr int kSliceK = kSliceColumns * kSliceWords;
+static_assert(kSliceK == kAtomK);
 
-// Where a token's row keeps its element k. Each 64 elements are stored as [column][word], so that
-// a vector of decoded words meets its elements with no shuffle.
-constexpr int staged_index(int k) {
-  const int step = k % kAtomK / kStepK, lane = k % 8 / 2, column = k % kStepK / 8 * 2 + k % 2;
-  return k / kAtomK * kAtomK + column * kPairWords + lane * kAtomSteps + step;
+// Where a token keeps a slice's element k: at [column][word] of the weight that it multiplies, so that
+// a vector of decoded weights meets its elements with no shuffle. For atoms, this inverts atom_position().
+constexpr int staged_index(Packing packing, int k) {
+  const auto at = [](int column, int word) { return column * kSliceWords + word; };
+  switch (packing) {
+    case Packing::kNvfp4:
+    case Packing::kMxfp4: return at(k % 16 / 8 * 2 + k % 2, k % 8 / 2 * 4 + k / 16);
+    case Packing::kMxfp8:
+    case Packing::kFp8: return at(k / 32 * 2 + k % 2, k % 8 / 2 * 4 + k % 32 / 8);
+    case Packing::kFp8ForFp8: return at(k % 4, k % 16 / 4 * 4 + k / 16);
+    default: return at(k / 32 * 2 + k % 2, k % 32 / 2);
+  }
 }
-static_assert(staged_index(atom_position(/*lane=*/3, /*step=*/1, /*reg=*/2, /*half=*/0).k) ==
-              2 * kPairWords + 3 * kAtomSteps + 1);
+
+struct Strip {
+  Packing packing;
+  const std::byte* data;  // Its first atom, or its first row.
+  int k;
+  // Row-major weights may end with the last of these rows, and with its last element.
+  int num_rows = kStripRows;
+  int64_t row_bytes = 0;
+};
 
 using StripSums = std::array<float, kStripRows>;
 
 struct StripProduct {
-  const std::byte* atoms;
-  int num_atoms;
-  RowScales scales;
+  Strip strip;
   int num_tokens;              // From 1 to kMaxTileTokens.
-  const float* const* tokens;  // Their rows, in staged order, and padded with zeros to whole atoms.
-  StripSums* sums;             // The result, for each token.
+  const float* const* tokens;  // Their rows, in staged order, and padded with zeros to whole slices.
+  StripSums* sums;             // For each token, the accumulators that GemmScales speaks of.
 };
 
 void multiply_strip_baseline(const StripProduct& product);

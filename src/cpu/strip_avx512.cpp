@@ -1,11 +1,8 @@
 // The main loop for AVX-512 F and BW.
-#include "cpu/nvfp4_decoder.h"
 #include "cpu/strip_loop.h"
 
 namespace moesaic::cpu {
 
-[[gnu::flatten]] void multiply_strip_avx512(const StripProduct& product) {
-  StripLoop<Nvfp4Decoder>::multiply(product);
-}
+[[gnu::flatten]] void multiply_strip_avx512(const StripProduct& product) { multiply_strip(product); }
 
 }  // namespace moesaic::cpu

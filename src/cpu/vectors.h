@@ -31,6 +31,7 @@ constexpr int kVectorRegisters = 16;
 
 using Floats [[gnu::vector_size(kLanes * 4)]] = float;
 using Words [[gnu::vector_size(kLanes * 4)]] = uint32_t;
+using SignedWords [[gnu::vector_size(kLanes * 4)]] = int32_t;
 using Halves [[gnu::vector_size(kLanes * 4)]] = int16_t;
 using DoubleWords [[gnu::vector_size(kLanes * 4)]] = uint64_t;
 
@@ -52,6 +53,16 @@ inline Floats high_bf16(Words words) { return bits_as<Floats>(words & 0xFFFF0000
 
 inline Words rotate_right(Words words, int bits) { return words >> bits | words << (32 - bits); }
 
+// Copies of the top bit come in from the left.
+inline Words shift_right_signed(Words words, int bits) {
+  return bits_as<Words>(bits_as<SignedWords>(words) >> bits);
+}
+
+template <class Vector>
+Vector minimum(Vector first, Vector second) {
+  return first < second ? first : second;
+}
+
 // Lane i of the result is lane kSource(i) of `first` followed by `second`.
 template <int (*kSource)(int), class Vector>
 Vector shuffle(Vector first, Vector second) {
@@ -64,6 +75,11 @@ constexpr int even_lane(int lane) { return 2 * lane; }
 constexpr int odd_lane(int lane) { return 2 * lane + 1; }
 // In each group of four lanes: first[0], second[0], first[1], second[1].
 constexpr int interleave_low(int lane) { return lane / 4 * 4 + lane % 4 / 2 + lane % 2 * kLanes; }
+// In each group of four lanes: first[kStart], first[kStart + kStride], and the same of second.
+template <int kStart, int kStride>
+constexpr int two_of_each(int lane) {
+  return lane / 4 * 4 + kStart + lane % 2 * kStride + lane % 4 / 2 * kLanes;
+}
 
 // Lane i of the result is the sum of the lanes of vectors[i], added as a balanced tree.
 template <int kCount = kLanes>
