@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from moesaic._config import Config, config_fields, dtype_name, token_dtypes
+from moesaic._config import Config, MoeConfig, config_fields, dtype_name, token_dtypes
 from moesaic._native import device_index, lib
 from moesaic._plan import Plan, from_fields
 from moesaic._quantized import QuantizedTensor, as_fields, quantize
@@ -32,6 +32,7 @@ class Layer:
         self.device = device
         self.dtype = next(iter(handles))  # Of the output, when nothing else decides it.
         self._handles = handles
+        self._num_experts = config.num_experts if isinstance(config, MoeConfig) else 1
 
         # Every call asks, and a look-up here is quicker than planning.
         @functools.lru_cache(maxsize=1024)
@@ -45,8 +46,8 @@ class Layer:
         return from_fields(lib.layer_plan(self._handles[self.dtype], num_tokens, top_k))
 
     def new_packed(self) -> torch.Tensor:
-        shape = tuple(lib.layer_packed_shape(self._handles[self.dtype]))
-        return torch.empty(shape, dtype=torch.uint8, device=self.device)
+        row_bytes = lib.layer_packed_bytes(self._handles[self.dtype])
+        return torch.empty(self._num_experts, row_bytes, dtype=torch.uint8, device=self.device)
 
     def pack(self, weights: MoeWeights | LinearWeights, packed: torch.Tensor) -> None:
         lib.layer_pack(self._handles[self.dtype], weights.fields(self.device), packed)

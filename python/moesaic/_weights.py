@@ -105,8 +105,6 @@ def moved(tensor: torch.Tensor | None, device: torch.device) -> torch.Tensor | N
 
 
 def _matrix_fields(matrices: Matrices | None, device: torch.device) -> Any:
-    if isinstance(matrices, torch.Tensor):
-        return format_of(matrices), matrices.to(device), None, None
     return None if matrices is None else as_fields(matrices.to(device))
 
 

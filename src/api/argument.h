@@ -15,6 +15,9 @@ namespace moesaic {
 
 constexpr std::initializer_list<DType> kFloatingTypes{DType::kBf16, DType::kFp16, DType::kFp32, DType::kFp64};
 
+// An optional argument that is left out is TensorView{}.
+constexpr bool is_given(const TensorView& view) { return view.data != nullptr || view.ndim != 0; }
+
 // Prints as [2, 3].
 struct Shape {
   std::span<const int64_t> sizes;

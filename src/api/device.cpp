@@ -4,7 +4,7 @@
 
 #include "common/build_info.h"
 #include "common/message.h"
-#include "cpu/moe.h"
+#include "cpu/layer.h"
 #include "cuda/device.h"
 #include "moesaic/plan.h"
 

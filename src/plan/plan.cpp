@@ -11,7 +11,7 @@
 
 #include "common/message.h"
 #include "common/names.h"
-#include "cpu/moe.h"
+#include "cpu/layer.h"
 #include "format/block_scale.h"
 #include "plan/devices.h"
 #include "plan/launch_plan.h"
@@ -68,11 +68,10 @@ Reason why_out_of_range(const char* name, int64_t size, int64_t max_size) {
                  size < 1 ? "Pad the weights with zeros." : "Split the weights over several layers.");
 }
 
-// Only FP8 may end inside a scale block. No input format that pairs with these has a coarser whole block.
+// The input formats that pair with `format` ask no more of K than it does.
 Reason why_bad_k(const char* name, int64_t size, Format format) {
   if (Reason reason = why_out_of_range(name, size, kMaxFeatures)) return reason;
-  const bool is_mx = format == Format::kMxfp4 || format == Format::kMxfp8;
-  const int block = is_mx ? Mxfp4::kWeightsPerScale : format == Format::kNvfp4 ? Nvfp4::kWeightsPerScale : 1;
+  const int block = traits_of(format).k_multiple;
   if (size % block == 0) return std::nullopt;
   return message(name, " is ", size, ", but ", format, " needs a multiple of ", block,
                  ", its scale block. Pad the weights with zeros to ", round_up(size, block), ".");
@@ -185,6 +184,16 @@ Reason why_unsupported(const LinearConfig& config, int64_t num_tokens, const Dev
   return first_of({why_bad_config(config), why_bad_batch({num_tokens, 1}), why_not_on(device, options)});
 }
 
+LayerSpec checked_spec(const MoeConfig& config, const DeviceSpec& device, const PlanOptions& options) {
+  if (const Reason reason = why_unsupported(config, {1, 1}, device, options)) refuse(*reason);
+  return spec_of(config);
+}
+
+LayerSpec checked_spec(const LinearConfig& config, const DeviceSpec& device, const PlanOptions& options) {
+  if (const Reason reason = why_unsupported(config, 1, device, options)) refuse(*reason);
+  return spec_of(config);
+}
+
 Plan plan(const LayerSpec& spec, Batch batch, const DeviceSpec& device, const PlanOptions& options) {
   check_batch(batch);
   // Back ends never see an empty batch.
@@ -197,14 +206,12 @@ Plan plan(const LayerSpec& spec, Batch batch, const DeviceSpec& device, const Pl
 }
 
 Plan plan(const MoeConfig& config, Batch batch, const DeviceSpec& device, const PlanOptions& options) {
-  if (const Reason reason = why_unsupported(config, batch, device, options)) refuse(*reason);
-  return plan(spec_of(config), batch, device, options);
+  return plan(checked_spec(config, device, options), batch, device, options);
 }
 
 Plan plan(const LinearConfig& config, int64_t num_tokens, const DeviceSpec& device,
           const PlanOptions& options) {
-  if (const Reason reason = why_unsupported(config, num_tokens, device, options)) refuse(*reason);
-  return plan(spec_of(config), {num_tokens, 1}, device, options);
+  return plan(checked_spec(config, device, options), {num_tokens, 1}, device, options);
 }
 
 }  // namespace moesaic

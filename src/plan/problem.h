@@ -6,6 +6,7 @@
 #include "common/call.h"
 #include "format/layout.h"
 #include "format/packings.h"
+#include "format/traits.h"
 #include "moesaic/plan.h"
 
 namespace moesaic {
@@ -23,7 +24,7 @@ constexpr LayerSpec spec_of(const MoeConfig& config) {
       .hidden = static_cast<int>(config.hidden),
       .intermediate = static_cast<int>(config.intermediate),
       .num_experts = static_cast<int>(config.num_experts),
-      .has_row_scales = config.format == Format::kFp8Channel,
+      .has_row_scales = needs_row_scales(config.format, 1),
       .has_fc1_biases = config.has_gate_bias || config.has_up_bias,
       .has_fc2_biases = config.has_down_bias};
   return {.layout = expert_layout(request),
@@ -35,20 +36,20 @@ constexpr LayerSpec spec_of(const MoeConfig& config) {
 }
 
 constexpr LayerSpec spec_of(const LinearConfig& config) {
-  const Packing packing = packing_for(config.format, config.input_format);
-  // What is left of a matrix's scales once its atoms hold theirs goes in the header, or else in its rows.
-  const bool has_part_scales =
-      config.num_parts > 1 && config.format != Format::kFp8Block && !is_row_major(packing);
   const LayoutRequest request{.kind = LayerKind::kLinear,
-                              .atom = atom_shape(packing),
+                              .atom = atom_shape(packing_for(config.format, config.input_format)),
                               .hidden = static_cast<int>(config.in_features),
                               .intermediate = static_cast<int>(config.out_features),
-                              .has_row_scales = config.format == Format::kFp8Channel || has_part_scales,
+                              .has_row_scales = needs_row_scales(config.format, config.num_parts),
                               .has_fc1_biases = config.has_bias};
   return {.layout = expert_layout(request), .input_format = config.input_format, .dtype = config.dtype};
 }
 
-// Throws std::invalid_argument for a batch that no layer can run.
+// The same for any configuration. Throws std::invalid_argument if the device cannot run it.
+LayerSpec checked_spec(const MoeConfig& config, const DeviceSpec& device, const PlanOptions& options);
+LayerSpec checked_spec(const LinearConfig& config, const DeviceSpec& device, const PlanOptions& options);
+
+// Checks the batch.
 Plan plan(const LayerSpec& spec, Batch batch, const DeviceSpec& device, const PlanOptions& options);
 
 // What to ask a caller for, so that a back end finds `aligned_bytes` wherever the workspace starts.

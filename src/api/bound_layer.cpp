@@ -1,0 +1,45 @@
+#include "api/bound_layer.h"
+
+#include "common/build_info.h"
+#include "cpu/layer.h"
+#include "cuda/layer.h"
+#include "plan/launch_plan.h"
+
+namespace moesaic {
+
+void BoundLayer::load_kernels() const {
+  if constexpr (build::kWithCuda) {
+    if (device_.type == DeviceType::kCuda) gpu::prepare_layer(spec_, device_.index);
+  }
+}
+
+Plan BoundLayer::plan(Batch batch) const {
+  // A CPU's threads can be set at any time.
+  return moesaic::plan(spec_, batch, device_.type == DeviceType::kCpu ? cpu::describe() : device_spec_,
+                       options_);
+}
+
+CheckedCall BoundLayer::start_call(const TensorView& x, const QuantizedView& quantized_x) const {
+  CheckedCall call(spec_, device_);
+  call.add_tokens(x, quantized_x, {spec_.dtype});
+  return call;
+}
+
+void BoundLayer::run(CheckedCall& call, const TensorView& packed, const TensorView& out,
+                     const TensorView& workspace, [[maybe_unused]] Stream stream) const {
+  call.add_packed(packed);
+  call.add_out(out, spec_.dtype);
+  const Batch batch = call.batch();
+  if (batch.num_tokens == 0) return;
+
+  if (device_.type == DeviceType::kCpu) {
+    call.add_workspace(workspace, cpu::plan(spec_, batch, device_spec_).workspace_bytes);
+    cpu::run_layer(spec_, call.call());
+  } else if constexpr (build::kWithCuda) {
+    const LaunchPlan launch = plan_launch(spec_, batch, device_spec_, options_);
+    call.add_workspace(workspace, launch.workspace.bytes);
+    gpu::run_layer(spec_, launch, call.call(), device_.index, stream);
+  }
+}
+
+}  // namespace moesaic
