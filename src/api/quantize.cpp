@@ -1,48 +1,85 @@
 #include "moesaic/quantize.h"
 
 #include "api/device.h"
-#include "api/operands.h"
+#include "api/quantized_argument.h"
 #include "common/build_info.h"
+#include "common/message.h"
+#include "common/names.h"
 #include "cuda/convert.h"
 #include "format/convert.h"
 
 namespace moesaic {
+namespace {
 
-void quantize(const TensorView& weights, const QuantizedView& out, [[maybe_unused]] Stream stream) {
-  const Argument source("weights", weights);
+// Of the members that quantising writes.
+void check_results(const QuantizedArgument& result, const Argument& source, bool is_scale_given) {
+  const MatrixStack& stack = result.as_stack();
+  const std::span<const Argument> members = result.members();
+  for (size_t idx = 0; idx < members.size() - (is_scale_given ? 1 : 0); ++idx) {
+    members[idx].expect_writable();
+    members[idx].expect_apart_from(source);
+    for (const Argument& later : members.subspan(idx + 1)) members[idx].expect_apart_from(later);
+  }
+  if (stack.format == Format::kFp8Block) members[1].expect_dtype({DType::kFp32, DType::kUint8});
+  if (stack.format == Format::kFp8Channel || stack.format == Format::kFp8Tensor) {
+    members[1].expect_dtype({DType::kFp32});
+  }
+  const bool shares_scale = stack.global_scales.is_present() && stack.global_scales.strides.matrix == 0;
+  if (shares_scale && stack.shape.matrix > 1 && !is_scale_given) {
+    members.back().expect_shape(result.shape().first(1), ": each matrix gets its own");
+  }
+}
+
+void check_and_quantize(const TensorView& values, const QuantizedView& out, bool is_scale_given,
+                        [[maybe_unused]] Stream stream) {
+  if (!is_quantized(out.format)) {
+    refuse("out has format ", out.format, ", which has no codes or scales. Convert the values instead.");
+  }
+  const Argument source("values", values);
   const QuantizedArgument result("out", out);
   source.expect_dtype(kFloatingTypes);
   source.expect_device(out.data.device, "out");
   source.expect_shape(result.shape(), ", like out");
-  const auto members = result.members();
-  for (size_t idx = 0; idx < members.size(); ++idx) {
-    members[idx].expect_writable();
-    members[idx].expect_apart_from(source);
-    members[idx].expect_apart_from(members[(idx + 1) % members.size()]);
-  }
-  check_usable(weights.device);
+  check_results(result, source, is_scale_given);
+  check_usable(values.device);
 
-  if (weights.device.type == DeviceType::kCpu) {
-    cpu::quantize(source.as_stack(), result.as_stack());
+  const Quantizer quantizer{source.as_stack(), result.as_stack(), is_scale_given};
+  if (values.device.type == DeviceType::kCpu) {
+    cpu::quantize(quantizer);
   } else if constexpr (build::kWithCuda) {
-    gpu::quantize(source.as_stack(), result.as_stack(), weights.device.index, stream);
+    gpu::quantize(quantizer, {values.device.index, stream});
   }
 }
 
-void dequantize(const QuantizedView& weights, const TensorView& out, [[maybe_unused]] Stream stream) {
-  const QuantizedArgument source("weights", weights);
+}  // namespace
+
+void quantize(const TensorView& values, const QuantizedView& out, Stream stream) {
+  check_and_quantize(values, out, /*is_scale_given=*/false, stream);
+}
+
+void quantize_with_stored_scale(const TensorView& values, const QuantizedView& out, Stream stream) {
+  if (!has_stored_scale(traits_of(out.format).rule)) {
+    refuse("out has format ", out.format,
+           ", but only nvfp4 and fp8_tensor have a stored scale. Call quantize().");
+  }
+  check_and_quantize(values, out, /*is_scale_given=*/true, stream);
+}
+
+void dequantize(const QuantizedView& matrices, const TensorView& out, [[maybe_unused]] Stream stream) {
+  const QuantizedArgument source("matrices", matrices);
   const Argument result("out", out);
   result.expect_dtype({DType::kFp32});
-  result.expect_device(weights.data.device, "weights");
-  result.expect_shape(source.shape(), ", like weights");
+  result.expect_device(matrices.data.device, "matrices");
+  result.expect_shape(source.shape(), ", like matrices");
   result.expect_writable();
   for (const Argument& member : source.members()) result.expect_apart_from(member);
   check_usable(out.device);
 
+  const DequantizeRun work{source.as_stack(), result.as_stack()};
   if (out.device.type == DeviceType::kCpu) {
-    cpu::dequantize(source.as_stack(), result.as_stack());
+    cpu::for_each(work, work.extent().size());
   } else if constexpr (build::kWithCuda) {
-    gpu::dequantize(source.as_stack(), result.as_stack(), out.device.index, stream);
+    gpu::for_each(work, {out.device.index, stream});
   }
 }
 

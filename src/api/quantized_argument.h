@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <initializer_list>
 #include <span>
 #include <string_view>
 
@@ -30,7 +31,8 @@ class QuantizedArgument {
 
  private:
   void check_data();
-  void check_scales();
+  void check_block_scales(std::initializer_list<DType> dtypes);
+  void check_row_scales();
   [[nodiscard]] StridedStack one_for_each_matrix(const Argument& scales, const TensorView& view) const;
 
   std::string_view name_;

@@ -1,24 +1,37 @@
-// Quantising and packing whole stacks on a GPU. Host code includes this without CUDA's headers.
+// Runs the code of format/quantize.h, inspect.h and pack.h over whole stacks on a GPU. Host code includes
+// this without CUDA's headers.
 #pragma once
 
 #include <cstddef>
-#include <optional>
+#include <cstdint>
 
-#include "format/layout.h"
-#include "format/pack.h"
-#include "format/stack.h"
+#include "format/quantize.h"
+#include "moesaic/tensor.h"
 
 namespace moesaic::gpu {
 
-void quantize(const StridedStack& weights, const Nvfp4Stack& out, int device_idx, Stream stream);
+// Where work goes.
+struct Queue {
+  int device_idx;
+  Stream stream;
+};
 
-void dequantize(const Nvfp4Stack& weights, const StridedStack& out, int device_idx, Stream stream);
+// One launch, and nothing else on the stream.
+void quantize(const Quantizer& quantizer, Queue queue);
 
-// The first block that cannot be packed. Waits for `stream`.
-std::optional<BadBlock> find_bad_block(const Nvfp4Stack& weights, int device_idx, Stream stream);
+// Calls work(index) for every index of work.extent(), in any order. For DequantizeRun and PackRows.
+template <class Work>
+void for_each(const Work& work, Queue queue);
 
-// Waits for `stream`.
-void pack(const ExpertStacks& weights, const ExpertLayout& layout, std::byte* packed, int device_idx,
-          Stream stream);
+// The least of search(index) over search.extent(), or kNotFound. For the searches of inspect.h. Waits.
+template <class Search>
+int64_t least(const Search& search, Queue queue);
+
+void clear(std::byte* bytes, size_t num_bytes, Queue queue);
+
+// Waits.
+void copy_to_host(void* destination, const void* source, size_t num_bytes, Queue queue);
+
+void wait_for(Queue queue);
 
 }  // namespace moesaic::gpu

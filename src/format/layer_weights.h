@@ -31,11 +31,9 @@ struct LayerWeights {
 
 // Gives each of a linear layer's parts its own rows of the one bias.
 inline void share_out_biases(std::vector<Projection>& parts, StridedStack biases) {
-  if (!biases.is_present()) return;
   for (Projection& part : parts) {
     part.biases = biases;
-    biases.data = biases.with_element({0, part.matrices.shape.row, 0},
-                                      [](auto& element, auto) -> void* { return &element; });
+    biases = biases.from({0, part.matrices.shape.row, 0});
   }
 }
 

@@ -1,149 +1,174 @@
-// From NVFP4 as checkpoints hold it to the packed layout, a lane at a time, on the CPU and the GPU alike.
+// From matrices as checkpoints hold them to the packed layout, on the CPU and the GPU alike.
+//
+// A packed word holds bits of an even row and of the odd row after it, and those may come from different
+// matrices. So the packed bytes start as zeros, which is also what padding is, and passes that follow one
+// another each OR in rows of one parity from one matrix. Within a pass, no two rows share a word.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
 
 #include "format/layout.h"
-#include "format/nvfp4.h"
-#include "format/scalars.h"
+#include "format/packings.h"
 #include "format/stack.h"
 
 namespace moesaic {
 
-static_assert(kStepK == Nvfp4::kWeightsPerScale, "A step is one block of each of its rows.");
+// One row's share of one atom, and how each packing takes it.
+class RowOfAtom {
+ public:
+  constexpr RowOfAtom(const MatrixStack& matrices, StackIndex first, int row_in_strip, int mx_offset)
+      : matrices_(matrices),
+        first_(first),
+        pair_idx_(row_in_strip / 2),
+        is_odd_(row_in_strip % 2 == 1),
+        mx_offset_(mx_offset) {}
 
-// The scales of a block that cannot be packed.
-struct BadBlock {
-  StackIndex block;
-  uint8_t scale;
-  float global_scale;
-};
-
-// Zero is a scale, whichever its sign.
-constexpr bool is_block_scale(uint32_t scale) { return scale < 0x7F || scale == 0x80; }
-
-// The back ends fold kDecodeFactor into it.
-constexpr bool is_global_scale(float global_scale) { return is_finite(global_scale * Nvfp4::kDecodeFactor); }
-
-struct IsBadBlock {
-  Nvfp4Stack weights;
-
-  constexpr bool operator()(StackIndex block) const {
-    const uint32_t scale = weights.scale(block);
-    const float global_scale = weights.global_scale(block.matrix);
-    if (!is_block_scale(scale) || !is_global_scale(global_scale)) return true;
-
-    const auto fits_bf16 = [&](float value) {
-      return is_finite(bf16_value(bf16_code(value * global_scale)));
-    };
-    if (fits_bf16(kE2m1Max * kE4m3Max)) return false;  // Nearly always, and then no code need be read.
-    for (int idx = 0; idx < Nvfp4Stack::kBlockWeights; ++idx) {
-      if (!fits_bf16(Nvfp4::value(weights.code(block, idx), scale))) return true;
-    }
-    return false;
-  }
-};
-
-// Writes one lane's share of one atom. Its index is (expert, strip, atom x kWarpLanes + lane).
-struct PackLane {
-  // Packed row r is row r / 2 of the source of its parity if they are interleaved, and otherwise row r.
-  Nvfp4Stack even_rows, odd_rows;
-  bool interleaved;
-  GemmLayout gemm;
-  std::byte* packed;
-  int64_t expert_bytes;
-
-  [[nodiscard]] constexpr StackIndex extent() const {
-    return {even_rows.num_blocks.matrix, gemm.num_strips, int64_t{gemm.num_atoms} * kWarpLanes};
-  }
-
-  constexpr void operator()(StackIndex index) const {
-    const auto strip_idx = static_cast<int>(index.row);
-    const auto atom_idx = static_cast<int>(index.column / kWarpLanes);
-    const auto lane = static_cast<int>(index.column % kWarpLanes);
-    const int row_pair = atom_position(lane, 0, 0, 0).row / 2;
-
-    Nvfp4::LaneCodes codes{};
-    Nvfp4::LaneScales scales{};
+  constexpr void add_to(Nvfp4::Atom& atom) const {
+    std::array<uint32_t, kAtomSteps> scales{};
     for (int step = 0; step < kAtomSteps; ++step) {
-      const int row = strip_idx * kStripRows + 2 * row_pair, block_idx = atom_idx * kAtomSteps + step;
-      const Block even = find_block(even_rows, index.matrix, row, block_idx);
-      const Block odd = find_block(odd_rows, index.matrix, row + 1, block_idx);
-      Fragment pairs{};
-      for (int reg = 0; reg < 4; ++reg) {
-        const AtomPosition position = atom_position(lane, step, reg, 0);
-        pairs[reg] = (position.row % 2 == 0 ? even : odd).pair_at(position.k % kStepK);
-      }
-      codes[step] = Nvfp4::pack_codes(pairs);
-      scales[step / 2] |= Nvfp4::pack_scales(even.scale, odd.scale, step);
+      const uint32_t scale = scales[step] = has(step * kStepK) ? scale_byte(step * kStepK) & 0x7FU : 0;
+      atom.scales[pair_idx_][step / 2] |= Nvfp4::pack_scales(is_odd_ ? 0 : scale, is_odd_ ? scale : 0, step);
     }
+    add_codes<Nvfp4>(atom.codes, [&](int k) { return scales[k / kStepK] == 0 ? 0 : code(k); });
+  }
+  constexpr void add_to(Mxfp4::Atom& atom) const { add_mx<Mxfp4>(atom); }
+  constexpr void add_to(Mxfp8::Atom& atom) const { add_mx<Mxfp8>(atom); }
+  constexpr void add_to(Fp8::Atom& atom) const {
+    add_codes<Fp8>(atom.codes, [&](int k) { return code(k); });
+    set_scale(atom.scales);
+  }
+  constexpr void add_to(Fp8ForFp8::Atom& atom) const {
+    for (int lane = first_lane(); lane < first_lane() + kRowLanes; ++lane) {
+      for (int step = 0; step < kAtomSteps; ++step) {
+        for (int reg = is_odd_ ? 1 : 0; reg < 4; reg += 2) {
+          const int k = atom_position<4>(lane, step, reg, 0).k;
+          atom.codes[step][lane][reg] = code(k) | code(k + 1) << 8 | code(k + 2) << 16 | code(k + 3) << 24;
+        }
+      }
+    }
+    set_scale(atom.scales);
+  }
 
-    void* destination =
-        packed + index.matrix * expert_bytes + gemm.atom_offset(strip_idx, atom_idx, sizeof(Nvfp4::Atom));
-    auto& atom = *static_cast<Nvfp4::Atom*>(destination);
-    atom.codes[lane] = codes;
-    if (lane % 4 == 0) atom.scales[row_pair] = scales;
+  constexpr void copy_to(uint16_t* row) const {
+    for (int k = 0; k < kAtomK && has(k); ++k) row[first_.column + k] = matrices_.data.at<uint16_t>(at(k));
   }
 
  private:
-  // Padding, and a block whose scale is zero, have no codes to read.
-  struct Block {
-    uint32_t scale = 0;
-    const uint8_t* codes = nullptr;
-    int64_t stride = 0;
+  static constexpr int kRowLanes = kWarpLanes / (kStripRows / 2);
 
-    // The two halves of a register are neighbours along K, so they come from one byte.
-    [[nodiscard]] constexpr uint32_t pair_at(int k) const {
-      if (scale == 0) return 0;
-      const uint32_t byte = codes[k / 2 * stride];
-      return Nvfp4::code_as_bf16(byte & 15) | Nvfp4::code_as_bf16(byte >> 4) << 16;
-    }
-  };
-
-  [[nodiscard]] constexpr Block find_block(const Nvfp4Stack& source, int64_t expert_idx, int row,
-                                           int block_idx) const {
-    if (row >= gemm.num_rows || block_idx >= source.num_blocks.column) return {};
-    const StackIndex block{expert_idx, interleaved ? row / 2 : row, block_idx};
-    return {source.scale(block) & 0x7FU, &source.code_pair(block, 0), source.data.strides.column};
+  [[nodiscard]] constexpr int first_lane() const { return pair_idx_ * kRowLanes; }
+  [[nodiscard]] constexpr StackIndex at(int k) const {
+    return {first_.matrix, first_.row, first_.column + k};
   }
+  [[nodiscard]] constexpr bool has(int k) const { return first_.column + k < matrices_.shape.column; }
+  [[nodiscard]] constexpr uint32_t code(int k) const { return has(k) ? matrices_.code(at(k)) : 0; }
+  [[nodiscard]] constexpr uint8_t scale_byte(int k) const {
+    return matrices_.scales.at<uint8_t>(matrices_.block_of(at(k)));
+  }
+
+  template <class Codes, class CodeAt>
+  constexpr void add_codes(typename Codes::AtomCodes& atom_codes, CodeAt code_at) const {
+    for (int lane = first_lane(); lane < first_lane() + kRowLanes; ++lane) {
+      for (int step = 0; step < kAtomSteps; ++step) {
+        const auto pair = [&](int reg) {
+          const int k = atom_position(lane, step, reg, 0).k;
+          return Codes::code_as_bf16(code_at(k)) | Codes::code_as_bf16(code_at(k + 1)) << 16;
+        };
+        const auto words =
+            Codes::pack_codes(is_odd_ ? Fragment{0, pair(1), 0, pair(3)} : Fragment{pair(0), 0, pair(2), 0});
+        for (int idx = 0; idx < Codes::kStepWords; ++idx) {
+          const int word_idx = step * Codes::kStepWords + idx;
+          atom_codes[word_idx / 4][lane][word_idx % 4] |= words[idx];
+        }
+      }
+    }
+  }
+
+  // The checks leave the clamp only blocks of zeros, and weights too small for BF16.
+  template <class Weights>
+  constexpr void add_mx(typename Weights::Atom& atom) const {
+    constexpr int kNoBits = -Weights::kCodeShift, kMaxByte = Weights::kMaxScaleByte;
+    for (int k = 0; k < kAtomK && has(k); k += Weights::kWeightsPerScale) {
+      const int byte = std::clamp(scale_byte(k) - mx_offset_, kNoBits + 1, int{kMaxByte});
+      atom.scales[pair_idx_] |= Weights::pack_scales(is_odd_ ? kNoBits : byte, is_odd_ ? byte : kNoBits,
+                                                     k / Weights::kWeightsPerScale);
+    }
+    add_codes<Weights>(atom.codes, [&](int k) { return code(k); });
+  }
+
+  // A strip's first two rows speak for the rest.
+  constexpr void set_scale(AtomScales& scales) const {
+    if (pair_idx_ != 0) return;
+    (is_odd_ ? scales.odd : scales.even) =
+        matrices_.format == Format::kFp8Block ? matrices_.scale(first_) : 1;
+  }
+
+  const MatrixStack& matrices_;
+  StackIndex first_;
+  int pair_idx_;
+  bool is_odd_;
+  int mx_offset_;
 };
 
-// Writes all that comes before an expert's first atom, a RowScales at a time. Its index is (expert, 0, slot).
-struct PackHeader {
-  ExpertStacks weights;
+// One pass. At index (expert, i, atom), row first_row + i x row_step of `matrices` goes to the GEMM's row
+// first_packed_row + 2i, along with its bias and scales.
+struct PackRows {
+  MatrixStack matrices;
+  StridedStack biases, input_scales;
+  int mx_offset;
+  int first_row, row_step, first_packed_row;
   ExpertLayout layout;
+  GemmLayout gemm;
   std::byte* packed;
 
   [[nodiscard]] constexpr StackIndex extent() const {
-    return {layout.num_experts, 1, layout.fc1.atoms_offset / int64_t{sizeof(RowScales)}};
+    return {matrices.shape.matrix, ceil_div(matrices.shape.row - first_row, row_step),
+            layout.borrows_matrix() ? 1 : gemm.num_atoms};
   }
 
   constexpr void operator()(StackIndex index) const {
-    const int64_t expert_idx = index.matrix, offset = index.column * int64_t{sizeof(RowScales)};
-    RowScales scales{};
-    if (offset == layout.fc1.scales_offset) {
-      scales = {weights.gate.global_scale(expert_idx), weights.up.global_scale(expert_idx)};
-    } else if (offset == layout.fc2.scales_offset) {
-      scales = {weights.down.global_scale(expert_idx), weights.down.global_scale(expert_idx)};
+    const StackIndex first{index.matrix, first_row + index.row * row_step, index.column * layout.atom.k};
+    const int packed_row = first_packed_row + 2 * static_cast<int>(index.row);
+    if (index.column == 0) write_scales_and_bias(first, packed_row, /*with_header=*/index.row == 0);
+    if (layout.borrows_matrix()) return;
+
+    const RowOfAtom row(matrices, first, packed_row % kStripRows, mx_offset);
+    with_packing(layout.atom.packing, [&]<class Weights> {
+      if constexpr (is_row_major(Weights::kPacking)) {
+        row.copy_to(in_expert<uint16_t>(first, gemm.atoms_offset + int64_t{packed_row} * gemm.row_bytes));
+      } else {
+        const int64_t offset =
+            gemm.atom_offset(packed_row / kStripRows, static_cast<int>(index.column), layout.atom.bytes);
+        row.add_to(*in_expert<typename Weights::Atom>(first, offset));
+      }
+    });
+  }
+
+ private:
+  template <class Value>
+  [[nodiscard]] constexpr Value* in_expert(StackIndex weight, int64_t offset) const {
+    return static_cast<Value*>(static_cast<void*>(packed + weight.matrix * layout.expert_bytes + offset));
+  }
+
+  constexpr void write_scales_and_bias(StackIndex first, int packed_row, bool with_header) const {
+    const float matrix_scale = matrices.global_scale(first.matrix) * two_to_the(mx_offset);
+    const bool has_row_scales = gemm.row_scales_offset != 0;
+    if (has_row_scales) {
+      in_expert<float>(first, gemm.row_scales_offset)[packed_row] =
+          matrices.format == Format::kFp8Channel ? matrices.scale(first) : matrix_scale;
     }
-    void* destination = packed + expert_idx * layout.expert_bytes + offset;
-    *static_cast<RowScales*>(destination) = scales;
+    if (gemm.biases_offset != 0) {
+      in_expert<float>(first, gemm.biases_offset)[packed_row] = biases.value_or(first, 0);
+    }
+    if (with_header) {
+      GemmScales& header = *in_expert<GemmScales>(first, gemm.scales_offset);
+      (packed_row % 2 == 1 ? header.odd : header.even) = has_row_scales ? 1 : matrix_scale;
+      header.input = input_scales.value_or({first.matrix, 0, 0}, 1);
+    }
   }
 };
-
-// Writes every byte of `packed`. for_each(extent, work) calls work(index) for every index, in any order.
-template <class ForEach>
-void pack_experts(const ExpertStacks& weights, const ExpertLayout& layout, std::byte* packed,
-                  ForEach for_each) {
-  const PackHeader header{weights, layout, packed};
-  const PackLane fc1{weights.gate, weights.up, /*interleaved=*/true, layout.fc1, packed, layout.expert_bytes};
-  const PackLane fc2{weights.down, weights.down, /*interleaved=*/false,
-                     layout.fc2,   packed,       layout.expert_bytes};
-  for_each(header.extent(), header);
-  for_each(fc1.extent(), fc1);
-  for_each(fc2.extent(), fc2);
-}
 
 }  // namespace moesaic

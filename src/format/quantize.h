@@ -1,73 +1,203 @@
-// Quantising to NVFP4 by ModelOpt's rule, and back, a block at a time.
+// Quantising to every format and back, a run at a time.
 //
-// The CPU and the GPU run this same code, and both match ModelOpt bit for bit. That rests on FP32 operations
-// in the order written, with true division, and on no product feeding a sum, which a compiler might fuse.
+// The CPU and the GPU run this same code, and both match each rule's author bit for bit. That rests on FP32
+// operations in the order written, with true division, and on no product feeding a sum, which a compiler
+// might fuse.
 #pragma once
 
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cstddef>
 #include <cstdint>
 
+#include "format/block_scale.h"
 #include "format/scalars.h"
 #include "format/stack.h"
 
 namespace moesaic {
 
-using BlockValues = std::array<float, Nvfp4Stack::kBlockWeights>;
-
-constexpr BlockValues read_block(const StridedStack& weights, StackIndex block) {
-  return weights.read<float, Nvfp4Stack::kBlockWeights>(first_weight_of(block));
-}
+using Run = std::array<float, kRunLength>;
 
 // The largest magnitude, as bits. They order as the values do, with NaN on top, so a NaN is never lost.
-constexpr uint32_t amax_bits(const BlockValues& values) {
+constexpr uint32_t amax_bits(const Run& values) {
   uint32_t bits = 0;
   for (const float value : values) bits = std::max(bits, magnitude_bits(value));
   return bits;
 }
 
-// Maps the largest weight to the largest code times the largest scale. Zeros take any scale: they get 1.
-constexpr float global_scale_for(uint32_t matrix_amax_bits) {
-  const float scale = std::bit_cast<float>(matrix_amax_bits) / (kE2m1Max * kE4m3Max);
-  return scale == 0 ? 1.0F : scale;
+// What an element's encoder is given. Zero stays zero even where the unit has underflowed.
+constexpr float in_units(float value, const BlockScale& scale) {
+  if (scale.by_reciprocal) return value * (1 / scale.unit);
+  return value == 0 ? value : value / scale.unit;
 }
 
-// Reads the global scale of `out`, and writes the block's scale and codes.
-struct QuantizeBlock {
-  StridedStack weights;
-  Nvfp4Stack out;
+// Elements that a GPU moves with the widest loads and stores.
+template <class Element, size_t kCount>
+struct alignas(std::min(sizeof(Element) * kCount, size_t{16})) Packet : std::array<Element, kCount> {
+  // Null unless the `count` elements from `first` on are a whole packet.
+  static constexpr Packet* at(Element& first, int64_t stride, int count) {
+    const bool is_aligned = std::bit_cast<uintptr_t>(&first) % alignof(Packet) == 0;
+    if (stride != 1 || count != int{kCount} || !is_aligned) return nullptr;
+    return static_cast<Packet*>(static_cast<void*>(&first));
+  }
+};
 
-  constexpr void operator()(StackIndex block) const {
-    const BlockValues values = read_block(weights, block);
-    const float global_scale = out.global_scale(block.matrix);
-    const auto amax = std::bit_cast<float>(amax_bits(values));
-    const float exact_scale = amax == 0 ? 1.0F : amax / (kE2m1Max * global_scale);
-    const uint32_t scale = e4m3_code(exact_scale < kE4m3Min ? kE4m3Min : exact_scale);
-    const float unit = e4m3_value(scale) * global_scale;
+// Writes the first `count` elements along a row.
+template <class Element, size_t kCount>
+constexpr void store(const Packet<Element, kCount>& elements, int count, Element& first, int64_t stride) {
+  if (auto* whole = Packet<Element, kCount>::at(first, stride, count)) {
+    *whole = elements;
+    return;
+  }
+  for (int idx = 0; idx < int{kCount}; ++idx) {
+    if (idx < count) (&first)[idx * stride] = elements[idx];
+  }
+}
 
-    std::array<uint32_t, Nvfp4Stack::kBlockWeights> codes{};
-    for (int idx = 0; idx < Nvfp4Stack::kBlockWeights; ++idx) {
-      // Zero stays zero even where `unit` has underflowed.
-      codes[idx] = e2m1_code(values[idx] / unit) & (magnitude_bits(values[idx]) == 0 ? 0 : 15);
+// The threads that share a tile, and one's place among them.
+struct Team {
+  int rank = 0, size = 1;
+};
+
+// A tile is a rectangle of runs that a team walks twice: for its largest magnitude, and then to round it.
+struct Quantizer {
+  StridedStack values;
+  MatrixStack out;
+  bool is_matrix_scale_given;
+
+  // NVFP4 and per-tensor FP8 have one. Their runs need nothing else from outside themselves.
+  [[nodiscard]] constexpr bool has_matrix_scale() const {
+    return has_stored_scale(traits_of(out.format).rule);
+  }
+  [[nodiscard]] constexpr float& matrix_scale(int64_t matrix_idx) const {
+    return out.global_scales.at<float>({matrix_idx, 0, 0});
+  }
+  // NVFP4's maps the largest value to the largest code times the largest block scale.
+  [[nodiscard]] constexpr float matrix_scale_for(uint32_t matrix_amax_bits) const {
+    const auto amax = std::bit_cast<float>(matrix_amax_bits);
+    if (out.format == Format::kFp8Tensor) return block_scale(InputFormat::kFp8Channel, amax, 1).value;
+    const float scale = amax / (kE2m1Max * kE4m3Max);
+    return scale == 0 ? 1.0F : scale;
+  }
+
+  // An empty row still has a run if it has a scale.
+  [[nodiscard]] constexpr StackIndex num_runs() const {
+    StackIndex runs = out.num_runs();
+    if (out.format == Format::kFp8Channel && runs.column == 0) runs.column = 1;
+    return runs;
+  }
+
+  // Zeros follow the end of a row.
+  [[nodiscard]] constexpr Run read(StackIndex run) const {
+    const int length = out.length_of(run);
+    if (length <= 0) return {};
+    return values.with_element(start_of(run), [&]<class Element>(Element& first, auto value_of) {
+      Packet<Element, kRunLength> elements{};
+      Run result{};
+      if constexpr (sizeof(Element) > 1) {  // Bytes are never quantised again.
+        if (const auto* whole = decltype(elements)::at(first, values.strides.column, length)) {
+          elements = *whole;
+        } else {
+          for (int idx = 0; idx < kRunLength; ++idx) {
+            if (idx < length) elements[idx] = (&first)[idx * values.strides.column];
+          }
+        }
+        for (int idx = 0; idx < kRunLength; ++idx) result[idx] = static_cast<float>(value_of(elements[idx]));
+      }
+      return result;
+    });
+  }
+
+  // Writes the run's codes, and its block's scale if it is the block's first.
+  constexpr void write(StackIndex run, const Run& run_values, uint32_t block_amax_bits,
+                       float matrix_scale) const {
+    const BlockScale scale = block_scale(rule(), std::bit_cast<float>(block_amax_bits), matrix_scale);
+    const StackIndex first = start_of(run);
+    if (out.scales.is_present() && starts_block(first)) {
+      if (out.scales.dtype == DType::kFp32) {
+        out.scales.at<float>(out.block_of(first)) = scale.value;
+      } else {
+        out.scales.at<uint8_t>(out.block_of(first)) = static_cast<uint8_t>(scale.code);
+      }
     }
-    out.scale(block) = static_cast<uint8_t>(scale);
-    for (int idx = 0; idx < Nvfp4Stack::kBlockWeights; idx += 2) {
-      out.code_pair(block, idx / 2) = static_cast<uint8_t>(codes[idx] | codes[idx + 1] << 4);
+    const int length = out.length_of(run);
+    if (length <= 0) return;
+
+    Run units{};
+    for (int idx = 0; idx < kRunLength; ++idx) units[idx] = in_units(run_values[idx], scale);
+    if (out.has_fp4_codes()) {
+      Packet<uint8_t, kRunLength / 2> pairs{};
+      for (int idx = 0; idx < kRunLength / 2; ++idx) {
+        pairs[idx] = static_cast<uint8_t>(e2m1_code(units[2 * idx]) | e2m1_code(units[2 * idx + 1]) << 4);
+      }
+      store(pairs, length / 2, out.byte_of(first), out.data.strides.column);
+    } else {
+      Packet<uint8_t, kRunLength> codes{};
+      for (int idx = 0; idx < kRunLength; ++idx) codes[idx] = static_cast<uint8_t>(e4m3_code(units[idx]));
+      store(codes, length, out.byte_of(first), out.data.strides.column);
+    }
+  }
+
+  // An empty matrix still has a tile, since it may have a scale.
+  [[nodiscard]] constexpr StackIndex num_tiles(BlockShape tile) const {
+    return {out.shape.matrix, std::max(ceil_div(out.shape.row, tile.rows()), int64_t{1}),
+            std::max(ceil_div(out.shape.column, tile.columns()), int64_t{1})};
+  }
+
+  // Of this thread's share.
+  [[nodiscard]] constexpr uint32_t tile_amax_bits(BlockShape tile, StackIndex place, Team team = {}) const {
+    uint32_t bits = 0;
+    for_each_run(tile, place, team, [&](StackIndex run) { bits = std::max(bits, amax_bits(read(run))); });
+    return bits;
+  }
+
+  // In a format with no matrix scale, the tile is a block and `tile_bits` its largest magnitude.
+  constexpr void write_tile(BlockShape tile, StackIndex place, uint32_t tile_bits, float matrix_scale,
+                            Team team = {}) const {
+    for_each_run(tile, place, team, [&](StackIndex run) {
+      const Run run_values = read(run);
+      write(run, run_values, has_matrix_scale() ? amax_bits(run_values) : tile_bits, matrix_scale);
+    });
+  }
+
+ private:
+  [[nodiscard]] constexpr InputFormat rule() const {
+    const bool is_ue8m0 = out.format == Format::kFp8Block && out.scales.dtype == DType::kUint8;
+    return is_ue8m0 ? InputFormat::kFp8BlockUe8m0 : traits_of(out.format).rule;
+  }
+
+  [[nodiscard]] constexpr bool starts_block(StackIndex weight) const {
+    return ((weight.row & (out.block.rows() - 1)) | (weight.column & (out.block.columns() - 1))) == 0;
+  }
+
+  template <class Visitor>
+  constexpr void for_each_run(BlockShape tile, StackIndex place, Team team, Visitor visit) const {
+    const int64_t tile_runs = tile.columns() / kRunLength;
+    const int64_t first_row = place.row * tile.rows(), first_run = place.column * tile_runs;
+    const int64_t num_rows = std::min(tile.rows(), out.shape.row - first_row);
+    const int64_t row_runs = std::min(tile_runs, num_runs().column - first_run);
+    for (int64_t count = team.rank; count < num_rows * row_runs; count += team.size) {
+      visit({place.matrix, first_row + count / row_runs, first_run + count % row_runs});
     }
   }
 };
 
-struct DequantizeBlock {
-  Nvfp4Stack weights;
+struct DequantizeRun {
+  MatrixStack matrices;
   StridedStack out;
 
-  constexpr void operator()(StackIndex block) const {
-    const float unit = e4m3_value(weights.scale(block)) * weights.global_scale(block.matrix);
-    StackIndex weight = first_weight_of(block);
-    for (int idx = 0; idx < Nvfp4Stack::kBlockWeights; ++idx, ++weight.column) {
-      out.at<float>(weight) = e2m1_value(weights.code(block, idx)) * unit;
+  [[nodiscard]] constexpr StackIndex extent() const { return matrices.num_runs(); }
+
+  constexpr void operator()(StackIndex run) const {
+    const StackIndex first = start_of(run);
+    const float unit = matrices.scale(first) * matrices.global_scale(run.matrix);
+    const int length = matrices.length_of(run);
+    Packet<float, kRunLength> values{};
+    for (int idx = 0; idx < kRunLength; ++idx) {
+      if (idx < length) values[idx] = matrices.element({first.matrix, first.row, first.column + idx}) * unit;
     }
+    store(values, length, out.at<float>(first), out.strides.column);
   }
 };
 

@@ -17,6 +17,9 @@ constexpr uint32_t sign_bit(float value) { return std::bit_cast<uint32_t>(value)
 constexpr bool is_finite(float value) { return magnitude_bits(value) < 0x7F800000; }
 constexpr bool is_nan(float value) { return magnitude_bits(value) > 0x7F800000; }
 
+// For an exponent from -126 to 127.
+constexpr float two_to_the(int exponent) { return std::bit_cast<float>((exponent + 127) << 23); }
+
 // s ee m: 0, 0.5, 1, 1.5, 2, 3, 4, 6 and their negatives.
 constexpr float e2m1_value(uint32_t code) {
   const uint32_t halves =
@@ -35,9 +38,11 @@ constexpr uint32_t e2m1_code(float value) {
   return (is_nan(value) ? 0 : sign_bit(value) << 3) | code;
 }
 
+constexpr bool is_e4m3_nan(uint32_t code) { return (code & 0x7F) == 0x7F; }
+
 // s eeee mmm: 2^-9 to 448, with no infinity.
 constexpr float e4m3_value(uint32_t code) {
-  if ((code & 0x7F) == 0x7F) return std::numeric_limits<float>::quiet_NaN();
+  if (is_e4m3_nan(code)) return std::numeric_limits<float>::quiet_NaN();
   const uint32_t exponent = code >> 3 & 15, mantissa = code & 7;
   const uint32_t steps = exponent == 0 ? mantissa : (8 + mantissa) << (exponent - 1);
   return static_cast<float>(steps) * ((code & 0x80) != 0 ? -0x1p-9F : 0x1p-9F);

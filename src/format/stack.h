@@ -1,7 +1,7 @@
 // Stacks of matrices, once their views have been checked: what quantising and packing are given.
 #pragma once
 
-#include <cstddef>
+#include <algorithm>
 #include <cstdint>
 
 #include "common/integers.h"
@@ -27,6 +27,11 @@ struct StackIndex {
     return (place.matrix * row + place.row) * column + place.column;
   }
 };
+
+// Rows are walked in runs of this many numbers, which never cross a block of any format.
+constexpr int kRunLength = 16;
+
+constexpr StackIndex start_of(StackIndex run) { return {run.matrix, run.row, run.column * kRunLength}; }
 
 // Matrices with any strides, aligned only to their element. One that is absent has no data.
 struct StridedStack {
@@ -56,6 +61,12 @@ struct StridedStack {
     }
   }
 
+  // The stack that starts at `first`.
+  [[nodiscard]] constexpr StridedStack from(StackIndex first) const {
+    if (!is_present()) return *this;
+    return {with_element(first, [](auto& element, auto) -> void* { return &element; }), strides, dtype};
+  }
+
   template <class Real = float>
   [[nodiscard]] constexpr Real value(StackIndex index) const {
     return with_element(index,
@@ -76,6 +87,19 @@ struct MatrixStack {
 
   [[nodiscard]] constexpr bool has_fp4_codes() const { return data.dtype == DType::kUint8; }
 
+  [[nodiscard]] constexpr MatrixStack slice(int64_t first_matrix, int64_t num_matrices) const {
+    const StackIndex first{first_matrix, 0, 0}, size{num_matrices, shape.row, shape.column};
+    return {format, size, block, data.from(first), scales.from(first), global_scales.from(first)};
+  }
+
+  [[nodiscard]] constexpr StackIndex num_runs() const {
+    return {shape.matrix, shape.row, ceil_div(shape.column, kRunLength)};
+  }
+  // Only a row's last run can be short.
+  [[nodiscard]] constexpr int length_of(StackIndex run) const {
+    return static_cast<int>(std::min(shape.column - start_of(run).column, int64_t{kRunLength}));
+  }
+
   [[nodiscard]] constexpr StackIndex num_blocks() const {
     return {shape.matrix, ceil_div(shape.row, block.rows()), ceil_div(shape.column, block.columns())};
   }
@@ -87,8 +111,12 @@ struct MatrixStack {
   [[nodiscard]] constexpr uint8_t& byte_of(StackIndex weight) const {
     return data.at<uint8_t>({weight.matrix, weight.row, weight.column >> (has_fp4_codes() ? 1 : 0)});
   }
+  [[nodiscard]] constexpr uint32_t code(StackIndex weight) const {
+    return has_fp4_codes() ? byte_of(weight) >> (weight.column & 1) * 4 & 15 : byte_of(weight);
+  }
+
   [[nodiscard]] constexpr float element(StackIndex weight) const {
-    return has_fp4_codes() ? e2m1_value(byte_of(weight) >> (weight.column & 1) * 4 & 15) : data.value(weight);
+    return has_fp4_codes() ? e2m1_value(code(weight)) : data.value(weight);
   }
   [[nodiscard]] constexpr float scale(StackIndex weight) const {
     return scales.value_or(block_of(weight), 1);

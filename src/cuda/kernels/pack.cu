@@ -1,64 +1,71 @@
-// Checking scales and packing, with a thread for each block checked and for each lane of each atom written.
+// Checking values and packing, with a thread for each run checked and for each row of each atom written.
 
 #include <mutex>
 
 #include "cuda/convert.h"
 #include "cuda/kernels/for_each.cuh"
+#include "format/inspect.h"
+#include "format/pack.h"
 
 namespace moesaic::gpu {
 namespace {
 
 // Engines load weights into a GPU that is nearly full, so the answer of a search has a fixed home.
-__device__ long long first_bad_count;
+__device__ long long search_answer;
 std::mutex search_mutex;
 
-struct RecordBadBlock {
-  IsBadBlock is_bad;
+template <class Search>
+struct RecordLeast {
+  Search search;
+  long long* answer;
 
-  __device__ void operator()(StackIndex block) const {
-    if (is_bad(block)) atomicMin(&first_bad_count, is_bad.weights.num_blocks.count_before(block));
+  [[nodiscard]] constexpr StackIndex extent() const { return search.extent(); }
+
+  __device__ void operator()(StackIndex index) const {
+    const long long found = search(index);
+    // Few finds are records. A stale answer is too high, which is safe.
+    if (found != kNotFound && found < __ldcg(answer)) atomicMin(answer, found);
   }
 };
 
-void wait_for(Stream stream) {
-  check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "pack the weights");
-}
-
-// Of device memory, once the stream's work is done.
-template <class Value>
-Value value_at(const Value* address, Stream stream) {
-  Value value{};
-  check(cudaMemcpyAsync(&value, address, sizeof(Value), cudaMemcpyDeviceToHost,
-                        static_cast<cudaStream_t>(stream)),
-        "check the scales");
-  wait_for(stream);
-  return value;
-}
+cudaStream_t stream_of(Queue queue) { return static_cast<cudaStream_t>(queue.stream); }
 
 }  // namespace
 
-std::optional<BadBlock> find_bad_block(const Nvfp4Stack& weights, int device_idx, Stream stream) {
-  const DeviceGuard guard(device_idx);
+template <class Search>
+int64_t least(const Search& search, Queue queue) {
+  const DeviceGuard guard(queue.device_idx);
   const std::scoped_lock lock(search_mutex);
-  void* answer = nullptr;
-  check(cudaGetSymbolAddress(&answer, first_bad_count), "check the scales");
-  check(cudaMemsetAsync(answer, 0x7F, sizeof(long long), static_cast<cudaStream_t>(stream)),
-        "check the scales");
-  for_each(weights.num_blocks, RecordBadBlock{{weights}}, stream);
-
-  const int64_t first = value_at(static_cast<long long*>(answer), stream);
-  if (first >= weights.num_blocks.size()) return std::nullopt;
-  const StackIndex block = weights.num_blocks.nth(first);
-  return BadBlock{block, value_at(&weights.scale(block), stream),
-                  value_at(&weights.global_scale(block.matrix), stream)};
+  void* home = nullptr;
+  check(cudaGetSymbolAddress(&home, search_answer), "check the weights");
+  check(cudaMemsetAsync(home, int{kNotFound & 0xFF}, sizeof(int64_t), stream_of(queue)), "check the weights");
+  for_each(RecordLeast<Search>{search, static_cast<long long*>(home)}, queue);
+  int64_t answer = 0;
+  copy_to_host(&answer, home, sizeof answer, queue);
+  return answer;
 }
 
-void pack(const ExpertStacks& weights, const ExpertLayout& layout, std::byte* packed, int device_idx,
-          Stream stream) {
-  const DeviceGuard guard(device_idx);
-  pack_experts(weights, layout, packed,
-               [&](StackIndex extent, const auto& work) { for_each(extent, work, stream); });
-  wait_for(stream);
+template int64_t least(const FindBadWeight&, Queue);
+template int64_t least(const FindBadValue&, Queue);
+template int64_t least(const FindMxOffset&, Queue);
+template int64_t least(const FindLostWeight&, Queue);
+template void for_each(const PackRows&, Queue);
+
+void clear(std::byte* bytes, size_t num_bytes, Queue queue) {
+  const DeviceGuard guard(queue.device_idx);
+  check(cudaMemsetAsync(bytes, 0, num_bytes, stream_of(queue)), "pack the weights");
+}
+
+void copy_to_host(void* destination, const void* source, size_t num_bytes, Queue queue) {
+  const DeviceGuard guard(queue.device_idx);
+  check(cudaMemcpyAsync(destination, source, num_bytes, cudaMemcpyDeviceToHost, stream_of(queue)),
+        "check the weights");
+  wait_for(queue);
+}
+
+void wait_for(Queue queue) {
+  const DeviceGuard guard(queue.device_idx);
+  check(cudaStreamSynchronize(stream_of(queue)), "pack the weights");
 }
 
 }  // namespace moesaic::gpu

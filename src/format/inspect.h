@@ -1,0 +1,107 @@
+// Searches of a checkpoint's values before they are packed, on the CPU and the GPU alike. Each gives a number
+// for every index of its extent(), and the least of those is its answer.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "format/mx.h"
+#include "format/nvfp4.h"
+#include "format/scalars.h"
+#include "format/stack.h"
+
+namespace moesaic {
+
+constexpr int64_t kNotFound = 0x7F7F7F7F7F7F7F7F;  // Above any count, and a memset can write it.
+
+// Zero is a scale, whichever its sign.
+constexpr bool is_scale(float scale) { return is_finite(scale) && scale >= 0; }
+
+// The back ends fold kDecodeFactor into NVFP4's.
+constexpr bool is_global_scale(Format format, float scale) {
+  return is_scale(format == Format::kNvfp4 ? scale * Nvfp4::kDecodeFactor : scale);
+}
+
+// The count of weights before the first of a run that `is_wanted`.
+template <class Predicate>
+constexpr int64_t find_in_run(const MatrixStack& matrices, StackIndex run, Predicate is_wanted) {
+  StackIndex weight = start_of(run);
+  for (int idx = 0; idx < matrices.length_of(run); ++idx, ++weight.column) {
+    if (is_wanted(weight)) return matrices.shape.count_before(weight);
+  }
+  return kNotFound;
+}
+
+// The first weight whose scales are not scales, or which is not finite in BF16.
+struct FindBadWeight {
+  MatrixStack matrices;
+
+  [[nodiscard]] constexpr StackIndex extent() const { return matrices.num_runs(); }
+
+  constexpr int64_t operator()(StackIndex run) const {
+    const float scale = matrices.scale(start_of(run)), global_scale = matrices.global_scale(run.matrix);
+    if (!is_scale(scale) || !is_global_scale(matrices.format, global_scale)) {
+      return matrices.shape.count_before(start_of(run));
+    }
+    const auto fits = [&](float element) {
+      return is_finite(bf16_value(bf16_code(element * scale * global_scale)));
+    };
+    // Nearly always, so that FP4 codes need not be read, nor FP8 codes decoded.
+    if (matrices.has_fp4_codes() && fits(kE2m1Max)) return kNotFound;
+    if (matrices.data.dtype == DType::kFloat8E4m3 && fits(kE4m3Max)) {
+      return find_in_run(matrices, run,
+                         [&](StackIndex weight) { return is_e4m3_nan(matrices.code(weight)); });
+    }
+    return find_in_run(matrices, run, [&](StackIndex weight) { return !fits(matrices.element(weight)); });
+  }
+};
+
+// The first bias, or stored input scale, that cannot be used.
+struct FindBadValue {
+  StridedStack values;
+  StackIndex shape;
+  bool must_be_positive;
+
+  [[nodiscard]] constexpr StackIndex extent() const { return shape; }
+
+  constexpr int64_t operator()(StackIndex index) const {
+    const float value = values.value(index);
+    return is_finite(value) && (value > 0 || !must_be_positive) ? kNotFound : shape.count_before(index);
+  }
+};
+
+// Minus the exponent that must be taken out of MX scales, if any must. Blocks of zeros do not count.
+struct FindMxOffset {
+  MatrixStack matrices;
+
+  [[nodiscard]] constexpr StackIndex extent() const { return matrices.num_runs(); }
+
+  constexpr int64_t operator()(StackIndex run) const {
+    const int max_byte = matrices.has_fp4_codes() ? Mxfp4::kMaxScaleByte : Mxfp8::kMaxScaleByte;
+    const int excess = matrices.scales.at<uint8_t>(matrices.block_of(start_of(run))) - max_byte;
+    if (excess <= 0) return kNotFound;
+    const auto is_nonzero = [&](StackIndex weight) { return matrices.element(weight) != 0; };
+    return find_in_run(matrices, run, is_nonzero) == kNotFound ? kNotFound : -excess;
+  }
+};
+
+// The first MX weight that is a normal BF16 number, but is none once 2^offset is taken out of it.
+struct FindLostWeight {
+  static constexpr float kMinNormal = 0x1p-126F;
+
+  MatrixStack matrices;
+  int offset;
+
+  [[nodiscard]] constexpr StackIndex extent() const { return matrices.num_runs(); }
+
+  constexpr int64_t operator()(StackIndex run) const {
+    const float scale = matrices.scale(start_of(run)), least_kept = kMinNormal * two_to_the(offset);
+    if (kE4m3Min * scale >= least_kept) return kNotFound;
+    return find_in_run(matrices, run, [&](StackIndex weight) {
+      const float size = magnitude(matrices.element(weight)) * scale;
+      return kMinNormal <= size && size < least_kept;
+    });
+  }
+};
+
+}  // namespace moesaic
