@@ -102,12 +102,13 @@ class Mxfp8Decoder {
  public:
   Mxfp8Decoder(const Mxfp8::Atom& atom, int pair_idx) : atom_(atom), pair_idx_(pair_idx) {}
 
-  // Two columns make a block, which is two steps. The stored scale undoes a shift that widen() already has.
+  // Two columns make a block, which is two steps. The stored scale also undoes the codes' shift, which
+  // widen() has done already.
   [[nodiscard]] Floats weights(int first_word, int row, int column) const {
-    static_assert(Mxfp8::kCodeShift == 120);
+    constexpr float kShift = two_to_the(-Mxfp8::kCodeShift);
     const uint32_t scales = Mxfp8::unpack_scales(atom_.scales[pair_idx_], /*step=*/column);
     return e4m3_values(atom_.codes, pair_idx_, first_word, row, column) *
-           (bf16_value(scales >> (16 * row)) * 0x1p-120F);
+           (bf16_value(scales >> (16 * row)) * kShift);
   }
 
  private:
