@@ -1,39 +1,68 @@
-"""Quantised weights, expert by expert."""
+"""Weights in any format, expert by expert."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
-from moesaic._quantized import QuantizedTensor
+from moesaic._config import PLAIN_FORMATS
+from moesaic._quantized import QuantizedTensor, quantize
+from moesaic._weights import Matrices
+
+PLAIN_DTYPES = {name: dtype for dtype, name in PLAIN_FORMATS.items()}
+STORED_SCALE_FORMATS = ("nvfp4", "fp8_tensor")  # As input formats, these need calibrating.
 
 
 class ExpertWeights(NamedTuple):
     """A layer's matrices, under the names that `MoE` gives them."""
 
-    gate: QuantizedTensor  # [E, I, H]
-    up: QuantizedTensor  # [E, I, H]
-    down: QuantizedTensor  # [E, H, I]
-
-    def to(self, device: torch.device | str) -> "ExpertWeights":
-        return ExpertWeights(*(matrices.to(device) for matrices in self))
+    gate: Matrices  # [E, I, H]
+    up: Matrices  # [E, I, H]
+    down: Matrices  # [E, H, I]
 
 
-def stack_experts(experts: Sequence[QuantizedTensor]) -> QuantizedTensor:
-    """Joins E matrices into one [E, N, K]."""
+def token_dtype(format: str) -> torch.dtype:
+    """What weights in this format meet their tokens in."""
+    return PLAIN_DTYPES.get(format, torch.bfloat16)
+
+
+def encode(values: torch.Tensor, format: str) -> Matrices:
+    """A copy in any format, quantised or plain."""
+    return values.to(PLAIN_DTYPES[format], copy=True) if format in PLAIN_DTYPES else quantize(values, format)
+
+
+def decode(matrices: Matrices) -> torch.Tensor:
+    return matrices.dequantize() if isinstance(matrices, QuantizedTensor) else matrices
+
+
+def stored_bytes(matrices: Matrices) -> int:
+    """Of the weights and their scales, as a checkpoint holds them: without our padding."""
+    if isinstance(matrices, QuantizedTensor):
+        return matrices.data.nbytes + matrices.scales.nbytes
+    return matrices.nbytes
+
+
+def stack_experts(experts: Sequence[Matrices]) -> Matrices:
+    """Joins E matrices of one format into one [E, N, K]."""
+    quantized = [expert for expert in experts if isinstance(expert, QuantizedTensor)]
+    if not quantized:
+        return torch.stack([decode(expert) for expert in experts])
+    global_scales = [expert.global_scale for expert in quantized if expert.global_scale is not None]
     return QuantizedTensor(
-        experts[0].format,
-        data=torch.stack([expert.data for expert in experts]),
-        scales=torch.stack([expert.scales for expert in experts]),
-        global_scale=torch.stack([expert.global_scale for expert in experts]),
+        quantized[0].format,
+        data=torch.stack([expert.data for expert in quantized]),
+        scales=torch.stack([expert.scales for expert in quantized]),
+        global_scale=torch.stack(global_scales) if global_scales else None,
     )
 
 
-def select_expert(matrices: QuantizedTensor, expert_idx: int) -> QuantizedTensor:
+def select_expert(matrices: Matrices, expert_idx: int) -> Matrices:
     """A view of one matrix of [E, N, K]."""
+    if isinstance(matrices, torch.Tensor):
+        return matrices[expert_idx]
     return QuantizedTensor(
         matrices.format,
         data=matrices.data[expert_idx],
         scales=matrices.scales[expert_idx],
-        global_scale=matrices.global_scale[expert_idx],
+        global_scale=None if matrices.global_scale is None else matrices.global_scale[expert_idx],
     )

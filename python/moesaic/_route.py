@@ -23,7 +23,7 @@ def route(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns int32 ids and float32 weights, each [..., top_k]. On a GPU it is one kernel launch.
 
-    Whatever the logits, a token's ids are distinct and in range, with the best first and ties to the lower id.
+    Whatever the logits, a token's ids are distinct and in range, best first, with ties to the lower id.
 
     Args:
         logits: float32, bfloat16 or float16 [..., E], with any strides. E is at most 1024.

@@ -14,16 +14,22 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from moesaic import __version__, _native
 from moesaic.bench import display
-from moesaic.bench.accuracy import MAX_ERROR
+from moesaic.bench.formats import DEFAULT_FORMAT, NO_INPUT_FORMAT, Formats
 from moesaic.bench.measure import measure, measure_shape
 from moesaic.bench.report import Report
 from moesaic.bench.results import Cell
-from moesaic.bench.shapes import DEFAULT_GRIDS, DEFAULT_RUN_SHAPE, SHAPES, find_shape
-from moesaic.bench.workload import checkpoint_workload, random_workload
+from moesaic.bench.shapes import DEFAULT_RUN_SHAPE, EXPERTS, GRIDS, LINEARS, SHAPES, find_shape, find_shapes
+from moesaic.bench.workload import check_supported, checkpoint_workload, random_workload
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 _STDOUT = "-"
+_FORMAT_HELP = (
+    "nvfp4, mxfp4, mxfp8, fp8_block, fp8_channel, fp8_tensor, bf16 or fp16. "
+    "WEIGHTS:INPUTS, as in mxfp4:mxfp8, gives the input format too."
+)
+_SHAPE_HELP = f"{', '.join(SHAPES)}, or NxK for a linear layer."
+_KINDS_WITH_PEERS = {"all": (EXPERTS, LINEARS), EXPERTS: (EXPERTS,), LINEARS: (LINEARS,), "none": ()}
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
 
@@ -34,6 +40,14 @@ DeviceOption = Annotated[
 EngineOption = Annotated[
     str | None,
     typer.Option("--engine", metavar="ENGINE", help="On a GPU, wgmma or mma. Default: the planner's choice."),
+]
+InputFormatOption = Annotated[
+    str,
+    typer.Option(
+        "--input-format",
+        metavar="FORMAT",
+        help="What each GEMM's input is rounded to, where --format does not say.",
+    ),
 ]
 JsonOption = Annotated[
     str | None,
@@ -53,7 +67,7 @@ def moesaic(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Quantised mixture-of-experts layers in one GPU launch."""
+    """Quantised expert and linear layers in one GPU launch."""
 
 
 @app.command()
@@ -65,16 +79,18 @@ def run(
         int | None, typer.Option(metavar="N", help="MODEL's layer. Default: the first that has experts.")
     ] = None,
     shape: Annotated[
-        str | None, typer.Option(metavar="NAME", help=f"In place of MODEL: {', '.join(SHAPES)}.")
+        str | None, typer.Option(metavar="NAME", help=f"In place of MODEL: {_SHAPE_HELP}")
     ] = None,
     tokens: Annotated[int, typer.Option(metavar="N", help="The batch size.")] = 8,
+    format: Annotated[str, typer.Option("--format", metavar="FORMAT", help=_FORMAT_HELP)] = DEFAULT_FORMAT,
+    input_format: InputFormatOption = NO_INPUT_FORMAT,
     device_name: DeviceOption = None,
     engine: EngineOption = None,
     json_path: JsonOption = None,
 ) -> None:
-    """Run, time and check one expert layer.
+    """Run, time and check one layer.
 
-    MODEL's weights are quantised to NVFP4 on loading. Without MODEL the weights are seeded random numbers,
+    MODEL's weights are put in --format on loading. Without MODEL the weights are seeded random numbers,
     and nothing is downloaded.
     """
     if model is not None and shape is not None:
@@ -86,12 +102,15 @@ def run(
     _check_writable(json_path)
     device, why_no_gpu = _choose_device(device_name)
 
+    (formats,) = _parse_formats([format], input_format)
     if model is None:
-        workload = random_workload(find_shape(DEFAULT_RUN_SHAPE if shape is None else shape), device, engine)
+        layer_shape = find_shape(DEFAULT_RUN_SHAPE if shape is None else shape)
+        check_supported(layer_shape, formats, device)
+        workload = random_workload(layer_shape, formats, device, engine)
     else:
-        workload = checkpoint_workload(model, layer, device, engine)
+        workload = checkpoint_workload(model, layer, formats, device, engine)
     report = Report.start(device)
-    report.cells.append(Cell(workload.shape, tokens, measure(workload, tokens, with_peers=False)))
+    report.cells.append(Cell(workload.shape, formats, tokens, measure(workload, tokens, with_peers=False)))
     _publish(report, json_path, lambda console: display.print_run(console, report, why_no_gpu))
     _check_results(report)
 
@@ -99,31 +118,55 @@ def run(
 @app.command()
 def bench(
     shape: Annotated[
-        list[str] | None, typer.Option(metavar="NAME,...", help=f"Any of {', '.join(SHAPES)}.")
+        list[str] | None,
+        typer.Option(
+            metavar="NAME,...", help=f"{_SHAPE_HELP} {EXPERTS} and {LINEARS} are the default grids."
+        ),
     ] = None,
     tokens: Annotated[list[str] | None, typer.Option(metavar="N,...", help="The batch sizes.")] = None,
+    format: Annotated[
+        list[str] | None,
+        typer.Option("--format", metavar="FORMAT,...", help=f"{_FORMAT_HELP} Default: {DEFAULT_FORMAT}."),
+    ] = None,
+    input_format: InputFormatOption = NO_INPUT_FORMAT,
+    peers: Annotated[
+        str, typer.Option(metavar="KIND", help=f"Where torch is timed too: {', '.join(_KINDS_WITH_PEERS)}.")
+    ] = "all",
     device_name: DeviceOption = None,
     engine: EngineOption = None,
     json_path: JsonOption = None,
 ) -> None:
     """Time a grid of layers beside their floor and torch.
 
-    By default a GPU runs four shapes at 1, 8, 64, 512 and 4096 tokens, and a CPU runs qwen3-30b-a3b at 1
-    and 8.
+    By default a GPU runs four expert layers at 1, 8, 64, 512 and 4096 tokens, and four linear layers at 1,
+    16, 128 and 4096. A CPU runs one of each, at the first two sizes.
     """
+    if peers not in _KINDS_WITH_PEERS:
+        raise ValueError(f"--peers is {peers!r}, but must be one of {', '.join(_KINDS_WITH_PEERS)}.")
     _check_writable(json_path)
     device, why_no_gpu = _choose_device(device_name)
-    grid = DEFAULT_GRIDS[device.type]
-    shapes = [find_shape(name) for name in _split(shape) or grid.shapes]
-    batch_sizes = [_parse_tokens(text) for text in _split(tokens)] or grid.tokens
+    grids = GRIDS[device.type]
+    shapes = find_shapes(_split(shape), grids)
+    all_formats = _parse_formats(_split(format) or [DEFAULT_FORMAT], input_format)
+    asked_sizes = [_parse_tokens(text) for text in _split(tokens)]
+    batch_sizes = {kind: asked_sizes or grid.tokens for kind, grid in grids.items()}
+    layers = [(layer_shape, formats) for formats in all_formats for layer_shape in shapes]
+    for layer_shape, formats in layers:
+        check_supported(layer_shape, formats, device)
 
     report = Report.start(device)
     try:
         with _progress_bar() as progress:
-            task = progress.add_task("", total=len(shapes) * len(batch_sizes))
-            for layer_shape in shapes:
-                progress.update(task, description=layer_shape.name, refresh=True)
-                for cell in measure_shape(layer_shape, batch_sizes, device, engine):
+            task = progress.add_task("", total=sum(len(batch_sizes[each.kind]) for each, _ in layers))
+            for layer_shape, formats in layers:
+                progress.update(task, description=f"{layer_shape.name} in {formats}", refresh=True)
+                sizes, with_peers = (
+                    batch_sizes[layer_shape.kind],
+                    layer_shape.kind in _KINDS_WITH_PEERS[peers],
+                )
+                for cell in measure_shape(
+                    layer_shape, formats, sizes, device, engine=engine, with_peers=with_peers
+                ):
                     report.cells.append(cell)
                     progress.update(task, advance=1, refresh=True)
     finally:
@@ -160,9 +203,10 @@ def _publish(report: Report, json_path: str | None, print_text: Callable[[Consol
 def _check_results(report: Report) -> None:
     if not report.results:
         raise MemoryError("No cell fits in memory. Choose a smaller --shape or fewer --tokens.")
-    if errors := [result.ours.error for result in report.results if not result.is_accurate]:
+    if wrong := [(each.ours.error, each.error_limit) for each in report.results if not each.is_accurate]:
+        error, limit = max(wrong)
         raise RuntimeError(
-            f"The relative error reaches {max(errors):.1e}, over the limit of {MAX_ERROR:.0e}. "
+            f"The relative error reaches {error:.1e}, over the limit of {limit:.0e}. "
             "Please report it, with this output."
         )
 
@@ -183,6 +227,14 @@ def _choose_device(name: str | None) -> tuple[torch.device, str | None]:
 def _split(values: list[str] | None) -> list[str]:
     """An option may be repeated, or list its values between commas. Each counts once."""
     return list(dict.fromkeys(item.strip() for value in values or [] for item in value.split(",")))
+
+
+def _parse_formats(texts: list[str], input_format: str) -> list[Formats]:
+    if input_format != NO_INPUT_FORMAT and all(":" in text for text in texts):
+        raise ValueError(
+            f"--input-format is {input_format}, but --format already gives every input format. Leave one out."
+        )
+    return list(dict.fromkeys(Formats.parse(text, input_format) for text in texts))
 
 
 def _parse_tokens(text: str) -> int:

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import moesaic as ms
 import tiny_models
+from moesaic._experts import decode, encode, token_dtype
 from moesaic._reference import relative_l2
 from tiny_models import HIDDEN, NUM_LAYERS, edit_json, granite, qwen3, save
 
@@ -51,13 +52,13 @@ def edit_tensors(folder, edit):
 
 
 @torch.no_grad()
-def transformers_output(model, x):
-    """transformers' own block, with its router in BF16 and its experts in FP32 on the decoded weights."""
+def transformers_output(model, x, format="nvfp4"):
+    """transformers' own block, with its router in 16 bits and its experts in FP32 on the decoded weights."""
     layer = model.model.layers[LAYER]
     block = layer.block_sparse_moe if hasattr(layer, "block_sparse_moe") else layer.mlp
-    block.bfloat16().experts.float()
+    block.to(x.dtype).experts.float()
     for matrices in (*block.experts.gate_up_proj.chunk(2, dim=1), block.experts.down_proj):
-        matrices.copy_(ms.quantize(matrices.contiguous(), "nvfp4").dequantize())
+        matrices.copy_(decode(encode(matrices.contiguous(), format)))
     block.experts.register_forward_pre_hook(lambda _, args: (args[0].float(), args[1], args[2].float()))
     return block(x)
 
@@ -72,6 +73,51 @@ def test_block_matches_transformers(name, sharded, device, tmp_path):
     assert isinstance(block.experts, ms.MoE)
     assert (y.shape, y.dtype) == (x.shape, torch.bfloat16)
     assert relative_l2(y.cpu(), transformers_output(model, x)) < 6e-3
+
+
+@pytest.mark.parametrize(
+    "format", ["mxfp4", "mxfp8", "fp8_block", "fp8_channel", "fp8_tensor", "bf16", "fp16"]
+)
+def test_every_format_matches_transformers(format, device, folder):
+    block, x = load(folder, format=format, device=device), tokens(1, 9).to(token_dtype(format))
+    assert (block.experts.format, block.experts.input_format) == (format, None)
+    assert relative_l2(block(x.to(device)), transformers_output(qwen3(), x, format)) < 6e-3
+
+
+@pytest.mark.parametrize(("format", "input_format"), [("mxfp4", "mxfp8"), ("fp8_block", "fp8_block_ue8m0")])
+def test_inputs_are_rounded_as_asked(format, input_format, folder):
+    block, x = load(folder, format=format, input_format=input_format), tokens(9)
+    assert block.experts.input_format == input_format
+    assert 1e-2 < relative_l2(block(x), load(folder, format=format)(x)) < 1e-1  # E4M3 keeps four bits.
+
+
+@pytest.mark.parametrize(("dtype", "format"), [(torch.bfloat16, "bf16"), (torch.float16, "fp16")])
+def test_by_default_the_stored_format_is_kept(dtype, format, tmp_path):
+    folder, x = save(granite(), tmp_path, dtype=dtype), tokens(5).to(dtype)
+    block = ms.load_moe(folder, layer=LAYER)
+    assert block.experts.format == format
+    assert torch.equal(block(x), load(folder, format=format)(x))
+
+
+def test_a_stored_format_that_no_layer_runs_is_not_kept(folder, tmp_path):
+    with pytest.raises(ValueError, match=r"are torch\.float32,.*Name a format"):
+        load(save(qwen3(), tmp_path / "other", dtype=torch.float32), format=None)
+    edit_tensors(folder, lambda tensors: tensors.update({UP_KEY: tensors[UP_KEY].half()}))
+    with pytest.raises(ValueError, match=r"are torch\.bfloat16 and torch\.float16"):
+        load(folder, format=None)
+
+
+def test_a_weight_too_large_for_the_format_is_named(folder):
+    edit_tensors(folder, lambda tensors: tensors[UP_KEY][0].fill_(2.0**17))
+    with pytest.raises(ValueError, match=f"{UP_KEY}.*131072.*too large for torch.float16"):
+        load(folder, format="fp16")
+
+
+def test_quantised_weights_take_fp16_tokens_too(folder):
+    block, x = load(folder), tokens(5)
+    y = block(x.half())
+    assert y.dtype == torch.float16
+    assert relative_l2(y, block(x)) < 2**-8  # They differ by the output's rounding.
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
@@ -146,9 +192,13 @@ class TestHub:
     [
         ({"layer": NUM_LAYERS}, f"layer is {NUM_LAYERS}, but this model's layers are 0 to {NUM_LAYERS - 1}"),
         ({"layer": -1}, "layer is -1"),
-        ({"format": None}, 'Pass format="nvfp4"'),
-        ({"format": "mxfp4"}, "mxfp4"),
-        ({"input_format": "nvfp4"}, "input_format"),
+        ({"format": "int4"}, "int4"),
+        ({"format": "bf16", "input_format": "mxfp8"}, "mxfp8"),
+        ({"input_format": "nvfp4"}, "input_format is 'nvfp4', which needs calibrated scales"),
+        (
+            {"format": "fp8_block", "input_format": "fp8_tensor"},
+            "'fp8_tensor', which needs calibrated scales",
+        ),
         ({"tp": (0, 2)}, r"tp is \(0, 2\)"),
         ({"ep": (1, 2)}, r"ep is \(1, 2\)"),
     ],
@@ -184,7 +234,7 @@ def test_a_dense_layer_is_refused(settings, tmp_path):
         ({"norm_topk_prob": "false"}, "norm_topk_prob is 'false'.*bool"),
         ({"num_experts_per_tok": 7}, "num_experts_per_tok is 7.*at most the number of experts, 6"),
         ({"mlp_only_layers": list(range(NUM_LAYERS))}, "every layer is dense"),
-        ({"moe_intermediate_size": 32}, r"gate_proj.weight .* shape \[48, 64\].*implies \[32, 64\]"),
+        ({"moe_intermediate_size": 32}, r"gate_proj.weight .* shape \[96, 64\].*implies \[32, 64\]"),
     ],
 )
 def test_a_config_that_would_be_misread_is_refused(folder, changes, message):

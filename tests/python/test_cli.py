@@ -13,7 +13,7 @@ import tiny_models
 from moesaic import __version__, cli
 from moesaic.bench import memory, rotation
 from moesaic.bench.contenders import Ours
-from moesaic.bench.shapes import SHAPES, Shape
+from moesaic.bench.shapes import GRIDS, SHAPES, ExpertShape, Grid
 
 
 class Outcome(NamedTuple):
@@ -25,7 +25,9 @@ class Outcome(NamedTuple):
 @pytest.fixture
 def moesaic(monkeypatch, capsys):
     """Runs the command in this process, which also knows a shape called small."""
-    monkeypatch.setitem(SHAPES, "small", Shape("small", hidden=128, intermediate=64, num_experts=8, top_k=2))
+    monkeypatch.setitem(
+        SHAPES, "small", ExpertShape("small", hidden=128, intermediate=64, num_experts=8, top_k=2)
+    )
     monkeypatch.setattr(rotation, "MAX_COPIES", 3)
 
     def run(*arguments):
@@ -65,6 +67,31 @@ def test_run_takes_a_layer_of_a_checkpoint(moesaic, device, tmp_path):
     assert (cell["shape"]["name"], cell["shape"]["hidden"]) == (f"{folder}, layer 2", tiny_models.HIDDEN)
     assert cell["tokens"] == 5
     assert 0 < cell["error"] < 6e-3
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [("--format fp16", "in fp16"), ("--format mxfp4 --input-format mxfp8", "in mxfp4 with mxfp8 inputs")],
+)
+def test_run_puts_a_checkpoint_in_the_format_asked_for(moesaic, tmp_path, options, words):
+    status, out, _ = moesaic("run", tiny_models.save(tiny_models.granite(), tmp_path), *options.split())
+    assert status == 0
+    assert facts(out)["Layer"].endswith(words)
+
+
+def test_run_has_no_stored_input_scales_for_a_checkpoint(moesaic, tmp_path):
+    status, _, err = moesaic(
+        "run", tiny_models.save(tiny_models.granite(), tmp_path), "--input-format", "nvfp4"
+    )
+    assert status == 2
+    assert "needs calibrated scales" in err
+
+
+def test_run_takes_a_linear_layer(moesaic):
+    printed = facts(moesaic("run", "--shape", "100x64", "--format", "bf16", "--tokens", 40).out)
+    assert printed["Layer"] == "100x64: linear, from 64 to 100, in bf16"
+    assert (printed["Batch"], printed["Plan"]) == ("40 tokens", "torch's own product")
+    assert "within the limit of 3e-03" in printed["Error"]
 
 
 def test_run_defaults_to_the_first_layer_with_experts(moesaic, tmp_path):
@@ -118,6 +145,37 @@ def test_bench_prints_a_table_and_writes_json(moesaic, device, tmp_path):
         assert row[1:4] == [str(cell["tokens"]), f"{cell['us']:.1f}", f"{floor['share']:.0%}"]
 
 
+def test_bench_runs_each_grid_in_each_format(moesaic, monkeypatch):
+    monkeypatch.setitem(
+        GRIDS, "cpu", {"experts": Grid(("small",), (2,)), "linears": Grid(("96x64",), (1, 3))}
+    )
+    options = "--format fp8_block,bf16:none --input-format fp8_channel --peers linears --device cpu --json -"
+    status, out, _ = moesaic("bench", *options.split())
+    document = json.loads(out)
+    assert status == 0
+    assert [
+        (cell["kind"], cell["format"], cell["input_format"], cell["tokens"], cell["error_limit"])
+        for cell in document["cells"]
+    ] == [
+        ("experts", "fp8_block", "fp8_channel", 2, 2e-2),
+        ("linears", "fp8_block", "fp8_channel", 1, 2e-2),
+        ("linears", "fp8_block", "fp8_channel", 3, 2e-2),
+        ("experts", "bf16", None, 2, 6e-3),
+        ("linears", "bf16", None, 1, 3e-3),
+        ("linears", "bf16", None, 3, 3e-3),
+    ]
+    assert document["cells"][1]["shape"] == {"name": "96x64", "out_features": 96, "in_features": 64}
+    assert [list(group["summary"]) for group in document["groups"]] == [[], ["torch-linear"]] * 2
+    assert document["summary"]["torch-linear"]["cells"] == 4
+
+
+def test_bench_can_leave_out_the_peers(moesaic):
+    status, out, _ = moesaic("bench", "--shape", "small,96x64", "--tokens", 1, "--peers", "none")
+    assert status == 0
+    assert {"Experts in nvfp4", "Linears in nvfp4"} <= set(out.splitlines())
+    assert "torch" not in out
+
+
 def test_bench_on_a_cpu_counts_the_faster_torch(moesaic):
     outcome = moesaic("bench", "--shape", "small", "--tokens", 2, "--device", "cpu", "--json", "-")
     document = json.loads(outcome.out)
@@ -168,6 +226,15 @@ def test_bench_reports_what_does_not_fit(moesaic, monkeypatch, tokens, expected_
         ("bench --tokens 1,,8", "--tokens has ''"),
         ("bench --tokens -4", "--tokens has '-4'"),
         ("bench --shape small,huge", "no shape 'huge'"),
+        ("run --format int4", "int4"),
+        ("run --format nvfp4,mxfp4", "'nvfp4,mxfp4'"),
+        ("run --format mxfp4:mxfp8 --input-format mxfp4", "--input-format is mxfp4"),
+        ("run --shape 64x40", "Cannot run 64x40 in nvfp4"),
+        ("bench --shape small,0x64", "Cannot run 0x64"),
+        ("bench --shape 64x", "no shape '64x'"),
+        ("bench --shape small --format nvfp4,bf16 --input-format nvfp4", "small in bf16 with nvfp4 inputs"),
+        ("bench --shape small --format nvfp4:", "input_format is ''"),
+        ("bench --peers marlin", "--peers is 'marlin'"),
         ("bench --json .", "cannot be written"),
     ],
 )

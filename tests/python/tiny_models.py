@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import transformers
 
-HIDDEN, INTERMEDIATE, NUM_EXPERTS, TOP_K, NUM_LAYERS = 64, 48, 6, 2, 4
+HIDDEN, INTERMEDIATE, NUM_EXPERTS, TOP_K, NUM_LAYERS = 64, 96, 6, 2, 4
 
 _COMMON = {
     "vocab_size": 32,

@@ -1,15 +1,23 @@
-"""Holds what the timed calls wrote to the FP64 reference."""
+"""Holds what the timed calls wrote to the FP64 formulas."""
 
 import math
 
 import torch
 
-from moesaic import _reference
+from moesaic._reference import relative_l2
+from moesaic.bench.formats import Formats
+from moesaic.bench.shapes import EXPERTS, LINEARS, Shape
 from moesaic.bench.workload import Call, Workload
 
-MAX_ERROR = 6e-3  # Relative L2.
+# Relative L2.
+_MAX_ERRORS = {EXPERTS: 6e-3, LINEARS: 3e-3}
+_MAX_ROUNDED_ERROR = 2e-2  # With an input format, a value near a tie may fall either way.
 MAX_PEER_ERROR = 1e-2  # A peer in BF16 also rounds the weights, and each step of the activation.
-_NUM_SAMPLES = 16  # The reference is slow.
+_NUM_SAMPLES = 16
+
+
+def error_limit(shape: Shape, formats: Formats) -> float:
+    return _MAX_ERRORS[shape.kind] if formats.inputs is None else _MAX_ROUNDED_ERROR
 
 
 class Sample:
@@ -19,16 +27,18 @@ class Sample:
         num_tokens = len(calls[0].x)
         steps = range(_NUM_SAMPLES)
         self.places = sorted({(_spread(step, len(calls)), _spread(step, num_tokens)) for step in steps})
-        rows = [[tensor[token_idx] for tensor in calls[call_idx]] for call_idx, token_idx in self.places]
-        x, ids, weights = (torch.stack(column) for column in zip(*rows, strict=True))
-        self._expected = _reference.moe(x, ids, weights, **workload.host_weights._asdict())
+        rows = [
+            [tensor[token_idx] for tensor in (calls[call_idx].x, *calls[call_idx].routing)]
+            for call_idx, token_idx in self.places
+        ]
+        x, *routing = (torch.stack(column) for column in zip(*rows, strict=True))
+        self._expected = workload.expected(Call(x, tuple(routing)))
 
     def error(self, outputs: torch.Tensor) -> float:
-        """`outputs` is [calls, T, H]. A value that is not finite, in the sample or not, makes it infinite."""
+        """`outputs` is [calls, T, N]. A value that is not finite, in the sample or not, makes it infinite."""
         if not outputs.isfinite().all():
             return math.inf
-        actual = torch.stack([outputs[place] for place in self.places])
-        return _reference.relative_l2(actual, self._expected)
+        return relative_l2(torch.stack([outputs[place] for place in self.places]), self._expected)
 
 
 def _spread(step: int, size: int) -> int:

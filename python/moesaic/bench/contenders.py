@@ -6,9 +6,10 @@ from typing import Any, Protocol
 
 import torch
 
-from moesaic._experts import select_expert
+from moesaic._experts import decode, select_expert
+from moesaic.bench.shapes import EXPERTS
 from moesaic.bench.torch_layers import PlainWeights, expert_loop_layer, grouped_mm_layer
-from moesaic.bench.workload import Call, Workload
+from moesaic.bench.workload import Call, ExpertWorkload, LinearWorkload, Workload
 
 
 class Contender(Protocol):
@@ -17,7 +18,7 @@ class Contender(Protocol):
         """What a call reads for each expert that it hits."""
 
     def copy_weights(self, experts: list[int]) -> Any:
-        """All the layer's weights in new memory, of which only these experts are filled in."""
+        """All the layer's weights in new memory, of which only these experts need be filled in."""
 
     def run(self, weights: Any, call: Call, out: torch.Tensor) -> None: ...
 
@@ -25,29 +26,38 @@ class Contender(Protocol):
 class Ours:
     def __init__(self, workload: Workload, num_tokens: int) -> None:
         self.expert_bytes = workload.expert_bytes
+        # Only a CPU saves memory on experts that are never filled in.
+        self._is_copied_whole = workload.device.type != "cpu" or workload.shape.kind != EXPERTS
         self._layer = workload.layer
-        self._packed = workload.layer.packed.data
-        workspace_bytes = workload.layer.workspace_bytes(num_tokens, workload.shape.top_k)
+        self._parameters = list(workload.layer.parameters())
+        self._own_weights = [parameter.data for parameter in self._parameters]
+        workspace_bytes = workload.plan(num_tokens).workspace_bytes
         self._workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device=workload.device)
 
-    def copy_weights(self, experts: list[int]) -> torch.Tensor:
-        packed = torch.empty_like(self._packed)
-        for expert_idx in experts:
-            packed[expert_idx] = self._packed[expert_idx]
-        return packed
+    def copy_weights(self, experts: list[int]) -> list[torch.Tensor]:
+        if self._is_copied_whole:
+            return [own.clone() for own in self._own_weights]
+        copies = [torch.empty_like(own) for own in self._own_weights]
+        for copy, own in zip(copies, self._own_weights, strict=True):
+            for expert_idx in {0, *experts}:  # An input scale that all experts share is read from the first.
+                copy[expert_idx] = own[expert_idx]
+        return copies
 
-    def run(self, weights: torch.Tensor, call: Call, out: torch.Tensor) -> None:
-        self._layer.packed.data = weights
+    def run(self, weights: list[torch.Tensor], call: Call, out: torch.Tensor) -> None:
+        self._point_at(weights)
         try:
-            self._layer(*call, out=out, workspace=self._workspace)
+            self._layer(call.x, *call.routing, out=out, workspace=self._workspace)
         finally:
-            self._layer.packed.data = self._packed
+            self._point_at(self._own_weights)
+
+    def _point_at(self, weights: list[torch.Tensor]) -> None:
+        for parameter, tensor in zip(self._parameters, weights, strict=True):
+            parameter.data = tensor
 
 
 @dataclass(frozen=True)
-class TorchPeer:
-    name: str
-    workload: Workload
+class TorchExperts:
+    workload: ExpertWorkload
     dtype: torch.dtype
     layer: Callable[[PlainWeights, Call, torch.Tensor], None]
 
@@ -59,9 +69,9 @@ class TorchPeer:
         shape = self.workload.shape
         gate_up = self._empty(shape.num_experts, 2 * shape.intermediate, shape.hidden)
         down = self._empty(shape.num_experts, shape.hidden, shape.intermediate)
-        for plain, quantized in zip((*gate_up.chunk(2, dim=1), down), self.workload.weights, strict=True):
+        for plain, stored in zip((*gate_up.chunk(2, dim=1), down), self.workload.weights, strict=True):
             for expert_idx in experts:
-                plain[expert_idx] = select_expert(quantized, expert_idx).dequantize()
+                plain[expert_idx] = decode(select_expert(stored, expert_idx))
         return PlainWeights(gate_up, down)
 
     def run(self, weights: PlainWeights, call: Call, out: torch.Tensor) -> None:
@@ -71,16 +81,35 @@ class TorchPeer:
         return torch.empty(size, dtype=self.dtype, device=self.workload.device)
 
 
-def torch_peers(workload: Workload) -> list[TorchPeer]:
-    if workload.device.type == "cpu":
-        return [
-            TorchPeer("torch-bf16", workload, torch.bfloat16, expert_loop_layer),
-            TorchPeer("torch-fp32", workload, torch.float32, expert_loop_layer),
-        ]
-    return [TorchPeer("torch-grouped-mm-bf16", workload, torch.bfloat16, grouped_mm_layer)]
+class TorchLinear:
+    def __init__(self, workload: LinearWorkload, dtype: torch.dtype) -> None:
+        self._matrix = decode(workload.weight).to(dtype)
+        self.expert_bytes = self._matrix.nbytes
+
+    def copy_weights(self, experts: list[int]) -> torch.Tensor:
+        return self._matrix.clone()
+
+    def run(self, weights: torch.Tensor, call: Call, out: torch.Tensor) -> None:
+        if weights.dtype == out.dtype:
+            torch.mm(call.x, weights.T, out=out)
+        else:
+            out.copy_((weights @ call.x.to(weights.dtype).T).T)
 
 
-def why_peers_cannot_run(device: torch.device) -> str | None:
-    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] not in (9, 10):
+def torch_peers(workload: Workload) -> dict[str, Contender]:
+    """By name."""
+    on_cpu = workload.device.type == "cpu"
+    cpu_dtypes = {"torch-bf16": torch.bfloat16, "torch-fp32": torch.float32}
+    if isinstance(workload, LinearWorkload):
+        dtypes = cpu_dtypes if on_cpu else {"cublas-bf16": torch.bfloat16}
+        return {name: TorchLinear(workload, dtype) for name, dtype in dtypes.items()}
+    if on_cpu:
+        return {name: TorchExperts(workload, dtype, expert_loop_layer) for name, dtype in cpu_dtypes.items()}
+    return {"torch-grouped-mm-bf16": TorchExperts(workload, torch.bfloat16, grouped_mm_layer)}
+
+
+def why_peers_cannot_run(workload: Workload) -> str | None:
+    is_grouped_mm = workload.shape.kind == EXPERTS and workload.device.type == "cuda"
+    if is_grouped_mm and torch.cuda.get_device_capability(workload.device)[0] not in (9, 10):
         return "torch._grouped_mm can be captured in a CUDA graph only on SM90 and SM100."
     return None

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from rich import box
 from rich.console import Console
@@ -9,28 +10,34 @@ from rich.table import Table
 from rich.text import Text
 
 from moesaic._plan import Plan
-from moesaic.bench.accuracy import MAX_ERROR
-from moesaic.bench.report import Report
+from moesaic.bench.report import Group, PeerTime, Report
 from moesaic.bench.results import Cell, Result, Skipped
 from moesaic.bench.rotation import COLD_BYTES
-from moesaic.bench.workload import FORMAT
+from moesaic.bench.shapes import EXPERTS, LINEARS
+
+# What the peer that is run is called, and what it is.
+_TORCH_PEERS = {
+    ("cpu", EXPERTS): ("torch", "a loop over experts, the faster of BF16 and FP32"),
+    ("cpu", LINEARS): ("torch", "one product, the faster of BF16 and FP32"),
+    ("cuda", EXPERTS): ("torch", "torch._grouped_mm in BF16"),
+    ("cuda", LINEARS): ("cuBLAS", "torch.mm in BF16"),
+}
 
 
 def print_run(console: Console, report: Report, why_no_gpu: str | None) -> None:
     (cell,), (result,) = report.cells, report.results
     shape, floor, timing = cell.shape, result.floor, result.ours.timing
     work = f"read {_bytes(floor.read_bytes)}" if floor.bound == "memory" else "do the arithmetic"
-    sizes = f"{shape.num_experts} experts of {shape.hidden} x {shape.intermediate}"
-    verdict = "within" if result.is_accurate else "OVER"
+    verdict = f"{'within' if result.is_accurate else 'OVER'} the limit of {result.error_limit:.0e}"
     facts = {
         "Device": report.device_name,
         "No GPU": why_no_gpu,
-        "Layer": f"{shape.name}: {sizes}, in {FORMAT.upper()}",
-        "Batch": f"{_count(cell.num_tokens, 'token')}, top-{shape.top_k}",
+        "Layer": f"{shape}, in {cell.formats}",
+        "Batch": _count(cell.num_tokens, "token") + (f", top-{shape.top_k}" if shape.kind == EXPERTS else ""),
         "Plan": _describe_plan(result.plan),
         "Time": f"{_time(timing.median_us)} a call ({_time(timing.min_us)} to {_time(timing.max_us)})",
         "Floor": f"{_time(floor.us)} to {work}: {result.floor_share:.0%} of our time",
-        "Error": f"{result.ours.error:.1e} relative L2 against FP64, {verdict} the limit of {MAX_ERROR:.0e}",
+        "Error": f"{result.ours.error:.1e} relative L2 against FP64, {verdict}",
         "Note": " ".join(_warnings(result)),
     }
     for label, fact in facts.items():
@@ -39,56 +46,66 @@ def print_run(console: Console, report: Report, why_no_gpu: str | None) -> None:
 
 
 def print_bench(console: Console, report: Report, why_no_gpu: str | None) -> None:
-    console.print(f"{FORMAT.upper()} expert layers on {report.device_name}", style="bold")
+    console.print(report.device_name, style="bold")
     if why_no_gpu:
         console.print(f"No GPU: {why_no_gpu}")
-    console.print(_table(report))
-    for line in _footnotes(report):
-        console.print(line)
+    for group in report.groups:
+        torch_peer = _TORCH_PEERS[report.device.type, group.kind]
+        console.print(f"\n{group.kind.capitalize()} in {group.formats}", style="bold")
+        peers = _peers(group, torch_peer)
+        console.print(_table(group, peers))
+        for line in _footnotes(group, peers):
+            console.print(line)
 
 
-def _table(report: Report) -> Table:
-    headings = ["tokens", "ours\nus", "floor /\nours", "error", "torch\nus", "torch /\nours"]
-    if report.recording:
-        headings += ["Marlin\nrecorded", "Marlin /\nours"]
+class _Peer(NamedTuple):
+    label: str
+    unit: str  # Under the label, above its times.
+    note: str
+    time_us: PeerTime
+
+
+def _peers(group: Group, torch_peer: tuple[str, str]) -> list[_Peer]:
+    """Those that have a time beside one of ours."""
+    label, what = torch_peer
+    peers = [_Peer(label, "us", f"{label} is {what}, in this run.", group.torch_us)]
+    if recording := group.recording:
+        note = f"{recording.title} was not run: its times were recorded on such a card, {recording.date}."
+        peers.append(_Peer(recording.label, "recorded", note, group.recorded_us))
+    return [peer for peer in peers if group.speedups(peer.time_us)]
+
+
+def _table(group: Group, peers: list[_Peer]) -> Table:
+    headings = ["tokens", "ours\nus", "floor /\nours", "error"]
+    for peer in peers:
+        headings += [f"{peer.label}\n{peer.unit}", f"{peer.label}\n/ ours"]
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=0)
     table.add_column("shape", overflow="fold")
     for heading in headings:
         table.add_column(heading, justify="right", no_wrap=True)
-    for cell in report.cells:
+    for cell in group.cells:
         is_wrong = isinstance(cell.outcome, Result) and not cell.outcome.is_accurate
-        figures = _figures(report, cell)
+        figures = _figures(cell, peers)
         table.add_row(cell.shape.name, str(cell.num_tokens), *figures, style="red" if is_wrong else None)
     return table
 
 
-def _figures(report: Report, cell: Cell) -> list[str]:
+def _figures(cell: Cell, peers: list[_Peer]) -> list[str]:
     result = cell.outcome
     if isinstance(result, Skipped):
         return ["skipped"]
-
-    def beside(peer_us: float | None) -> list[str]:
-        return ["-", "-"] if peer_us is None else [f"{peer_us:.1f}", f"{result.speedup(peer_us):.2f}"]
-
-    return [
-        f"{result.ours.timing.median_us:.1f}",
-        f"{result.floor_share:.0%}",
-        f"{result.ours.error:.1e}",
-        *beside(report.torch_us(cell)),
-        *(beside(report.recorded_us(cell)) if report.recording else []),
-    ]
+    figures = [f"{result.ours.timing.median_us:.1f}", f"{result.floor_share:.0%}", f"{result.ours.error:.1e}"]
+    for peer in peers:
+        peer_us = peer.time_us(cell)
+        figures += ["-", "-"] if peer_us is None else [f"{peer_us:.1f}", f"{result.speedup(peer_us):.2f}"]
+    return figures
 
 
-def _footnotes(report: Report) -> Iterator[str]:
-    if speedups := report.speedups(report.torch_us):
-        on_cpu = report.device.type == "cpu"
-        peer = "a loop over experts, the faster of BF16 and FP32" if on_cpu else "torch._grouped_mm in BF16"
-        yield f"torch is {peer}, in this run."
-        yield f"torch / ours: {_summarize(speedups)}."
-    if report.recording and (speedups := report.speedups(report.recorded_us)):
-        yield f"Marlin NVFP4 was not run: its times were recorded on such a card, {report.recording.date}."
-        yield f"Marlin / ours: {_summarize(speedups)}."
-    for cell in report.cells:
+def _footnotes(group: Group, peers: list[_Peer]) -> Iterator[str]:
+    for peer in peers:
+        yield peer.note
+        yield f"{peer.label} / ours: {_summarize(group.speedups(peer.time_us))}."
+    for cell in group.cells:
         warnings = [cell.outcome.reason] if isinstance(cell.outcome, Skipped) else _warnings(cell.outcome)
         for warning in warnings:
             yield f"{cell.shape.name}, {_count(cell.num_tokens, 'token')}: {warning}"
@@ -108,6 +125,8 @@ def _summarize(speedups: list[float]) -> str:
 
 
 def _describe_plan(plan: Plan) -> str:
+    if plan.engine == "torch":
+        return "torch's own product"
     parts = [f"engine {plan.engine}", "tile " + " x ".join(map(str, plan.tile))]
     if plan.engine == "cpu":
         parts.append(_count(plan.num_blocks, "thread"))

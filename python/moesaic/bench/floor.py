@@ -7,9 +7,11 @@ from functools import cache, partial
 import torch
 
 from moesaic import _native
+from moesaic._config import dtype_name
 from moesaic.bench.memory import require_memory
 from moesaic.bench.rotation import Rotation
-from moesaic.bench.timing import time_launches
+from moesaic.bench.timing import Launch, time_launches
+from moesaic.bench.workload import Workload
 
 _LINE_BYTES = 64  # The read kernels' unit.
 _PAGE_BYTES = 4096
@@ -21,6 +23,7 @@ class Floor:
     read_us: float
     flops: int
     compute_us: float
+    operand_type: str  # Whose rate `compute_us` is at.
 
     @property
     def us(self) -> float:
@@ -31,28 +34,36 @@ class Floor:
         return "memory" if self.read_us >= self.compute_us else "compute"
 
 
-def measure_floor(rotation: Rotation, flops: int, device: torch.device) -> Floor:
-    """A call must touch the experts that it hits, its tokens, and an output of their size."""
-    call_bytes = [
-        len(experts) * rotation.expert_bytes + 2 * call.x.nbytes
-        for call, experts in zip(rotation.calls, rotation.experts_hit, strict=True)
-    ]
+def measure_floor(workload: Workload, rotation: Rotation) -> Floor:
+    """A call must touch the experts that it hits, its tokens and its output."""
+    shape, device, x = workload.shape, workload.device, rotation.calls[0].x
+    token_bytes = len(x) * (shape.in_features + shape.out_features) * x.itemsize
+    call_bytes = [len(experts) * rotation.expert_bytes + token_bytes for experts in rotation.experts_hit]
+    flops = 2 * shape.expert_weights * shape.top_k * len(x)
+    dtype = workload.formats.operand_dtype(device)
     return Floor(
         read_bytes=sum(call_bytes) / len(call_bytes),
         read_us=_time_reads(call_bytes, rotation.num_copies, device),
         flops=flops,
-        compute_us=1e6 * flops / matmul_flops_per_second(device),
+        compute_us=1e6 * flops / matmul_flops_per_second(device, dtype),
+        operand_type=dtype_name(dtype),
     )
 
 
 @cache
-def matmul_flops_per_second(device: torch.device) -> float:
-    """The rate of a large product, in the type that our layer multiplies in there."""
-    size, dtype, num_calls = (1536, torch.float32, 1) if device.type == "cpu" else (8192, torch.bfloat16, 4)
+def matmul_flops_per_second(device: torch.device, dtype: torch.dtype) -> float:
+    """The rate of a large product."""
+    size, num_calls = (1536, 1) if device.type == "cpu" else (8192, 4)
     generator = torch.Generator(device).manual_seed(0)
-    a, b, out = torch.randn(3, size, size, dtype=dtype, device=device, generator=generator)
-    timing = time_launches([partial(torch.mm, a, b.T, out=out)] * num_calls, device)
-    return 2e6 * size**3 / timing.median_us
+    a, b = torch.randn(2, size, size, device=device, generator=generator).to(dtype)
+    return 2e6 * size**3 / time_launches([_product(a, b.T)] * num_calls, device).median_us
+
+
+def _product(a: torch.Tensor, b: torch.Tensor) -> Launch:
+    if a.dtype != torch.float8_e4m3fn:
+        return partial(torch.mm, a, b, out=torch.empty_like(a))
+    one = torch.ones((), dtype=torch.float32, device=a.device)
+    return partial(torch._scaled_mm, a, b, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
 
 
 def _time_reads(call_bytes: list[int], num_copies: int, device: torch.device) -> float:

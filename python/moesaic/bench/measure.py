@@ -5,9 +5,10 @@ from functools import partial
 
 import torch
 
-from moesaic.bench.accuracy import MAX_PEER_ERROR, Sample
+from moesaic.bench.accuracy import MAX_PEER_ERROR, Sample, error_limit
 from moesaic.bench.contenders import Contender, Ours, torch_peers, why_peers_cannot_run
 from moesaic.bench.floor import measure_floor
+from moesaic.bench.formats import Formats
 from moesaic.bench.memory import OUT_OF_MEMORY, require_memory
 from moesaic.bench.results import Cell, Measurement, Result, Skipped
 from moesaic.bench.rotation import CallSequence, Rotation, plan_rotation
@@ -17,30 +18,39 @@ from moesaic.bench.workload import Workload, random_workload
 
 
 def measure(workload: Workload, num_tokens: int, *, with_peers: bool) -> Result:
-    plan = workload.layer.plan(num_tokens, workload.shape.top_k)
+    plan = workload.plan(num_tokens)
     trial = _Trial(workload, num_tokens)
     ours = trial.time(Ours(workload, num_tokens))
-    flops = workload.shape.flops(num_tokens)
-    floor = measure_floor(trial.rotation(workload.expert_bytes), flops, workload.device)
-    peers = {peer.name: trial.time_peer(peer) for peer in torch_peers(workload)} if with_peers else {}
-    return Result(plan, ours, floor, peers)
+    floor = measure_floor(workload, trial.rotation(workload.expert_bytes))
+    peers = {}
+    if with_peers:
+        if workload.formats.inputs is not None or workload.formats.dtype != torch.bfloat16:
+            trial = _Trial(workload.for_peers(), num_tokens)
+        peers = {name: trial.time_peer(peer) for name, peer in torch_peers(workload).items()}
+    return Result(plan, ours, error_limit(workload.shape, workload.formats), floor, peers)
 
 
 def measure_shape(
-    shape: Shape, batch_sizes: Sequence[int], device: torch.device, engine: str | None
+    shape: Shape,
+    formats: Formats,
+    batch_sizes: Sequence[int],
+    device: torch.device,
+    *,
+    engine: str | None,
+    with_peers: bool,
 ) -> Iterator[Cell]:
     """One cell for each batch size, on the same random weights. What does not fit in memory is skipped."""
     try:
-        workload = random_workload(shape, device, engine)
+        workload = random_workload(shape, formats, device, engine)
     except OUT_OF_MEMORY as error:
-        yield from (Cell(shape, num_tokens, _skipped_for(error)) for num_tokens in batch_sizes)
+        yield from (Cell(shape, formats, num_tokens, _skipped_for(error)) for num_tokens in batch_sizes)
         return
     for num_tokens in batch_sizes:
         try:
-            outcome: Result | Skipped = measure(workload, num_tokens, with_peers=True)
+            outcome: Result | Skipped = measure(workload, num_tokens, with_peers=with_peers)
         except OUT_OF_MEMORY as error:
             outcome = _skipped_for(error)
-        yield Cell(shape, num_tokens, outcome)
+        yield Cell(shape, formats, num_tokens, outcome)
 
 
 class _Trial:
@@ -48,10 +58,12 @@ class _Trial:
 
     def __init__(self, workload: Workload, num_tokens: int) -> None:
         shape = workload.shape
+        self._workload = workload
         self._device = workload.device
-        self._min_calls = min_calls(num_tokens, self._device)
+        self._min_calls = min_calls(shape.kind, num_tokens, self._device)
         # Generous: FP32 rows for every (token, expert) pair, a few times over, as torch's layer holds them.
-        self._batch_bytes = 4 * num_tokens * (3 * shape.top_k * shape.hidden + shape.num_experts)
+        width = max(shape.in_features, shape.out_features)
+        self._batch_bytes = 4 * num_tokens * (3 * shape.top_k * width + shape.num_experts)
         require_memory(self._batch_bytes, self._device, f"a batch of {num_tokens} tokens")
         self._sequence = CallSequence(workload.calls(num_tokens))
         self._sample = Sample(workload, self._sequence.first(self._min_calls))
@@ -63,11 +75,12 @@ class _Trial:
         rotation = self.rotation(contender.expert_bytes)
         calls, num_copies = rotation.calls, rotation.num_copies
         x = calls[0].x
-        needed_bytes = rotation.filled_bytes + len(calls) * x.nbytes + self._batch_bytes
+        outputs_shape = torch.Size((len(calls), len(x), self._workload.shape.out_features))
+        needed_bytes = rotation.filled_bytes + outputs_shape.numel() * x.itemsize + self._batch_bytes
         require_memory(needed_bytes, self._device, f"{num_copies} copies of the weights")
 
         copies = [contender.copy_weights(rotation.experts_of_copy(idx)) for idx in range(num_copies)]
-        outputs = x.new_empty(len(calls), *x.shape)
+        outputs = x.new_empty(outputs_shape)
         launches = [
             partial(contender.run, copies[idx % num_copies], call, outputs[idx])
             for idx, call in enumerate(calls)
@@ -78,7 +91,7 @@ class _Trial:
 
     def time_peer(self, peer: Contender) -> Measurement | Skipped:
         """A peer that cannot run, or is wrong, does not cost the user our own result."""
-        if reason := why_peers_cannot_run(self._device):
+        if reason := why_peers_cannot_run(self._workload):
             return Skipped(reason)
         try:
             measurement = self.time(peer)

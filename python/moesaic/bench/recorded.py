@@ -1,4 +1,4 @@
-"""Marlin's times, recorded once. They say something only beside ours on the same kind of card."""
+"""Other libraries' times, recorded once. They say something only beside ours on the same kind of card."""
 
 import json
 from dataclasses import dataclass
@@ -8,6 +8,11 @@ from importlib import resources
 @dataclass(frozen=True)
 class Recording:
     peer: str
+    label: str  # For a table's heading.
+    title: str  # For a sentence.
+    kind: str  # With the next two, the layers of ours that it stands beside.
+    format: str
+    input_format: str | None
     device: str
     date: str
     code: str
@@ -19,6 +24,7 @@ class Recording:
         return self.us.get(shape_name, {}).get(str(num_tokens))
 
 
-def recording_for(gpu_name: str) -> Recording | None:
-    recording = Recording(**json.loads((resources.files("moesaic.bench") / "marlin_h100.json").read_bytes()))
-    return recording if recording.device == gpu_name else None
+def recordings_for(gpu_name: str) -> list[Recording]:
+    recorded = json.loads((resources.files("moesaic.bench") / "recorded_h100.json").read_bytes())
+    peers = recorded.pop("peers")
+    return [Recording(**recorded, **peer) for peer in peers] if recorded["device"] == gpu_name else []

@@ -12,28 +12,26 @@ import torch
 
 from moesaic import __version__, _native
 from moesaic.bench.floor import matmul_flops_per_second
-from moesaic.bench.recorded import Recording, recording_for
+from moesaic.bench.formats import Formats
+from moesaic.bench.recorded import Recording, recordings_for
 from moesaic.bench.results import Cell, Measurement, Result, Skipped
-from moesaic.bench.workload import FORMAT
+from moesaic.bench.shapes import EXPERTS, LINEARS
 
 JSON_VERSION = 1  # Rises when a field is removed or changes its meaning.
+_TORCH_NAMES = {EXPERTS: "torch", LINEARS: "torch-linear"}  # In a summary: the best peer that was run.
+_SOURCE_FIELDS = ("device", "date", "code", "software", "method")
+
+PeerTime = Callable[[Cell], float | None]
 
 
-@dataclass
-class Report:
-    device: torch.device
-    device_name: str
-    recording: Recording | None = None
-    cells: list[Cell] = field(default_factory=list)
+@dataclass(frozen=True)
+class Group:
+    """The cells of one kind of layer in one format: what a mean is taken over."""
 
-    @classmethod
-    def start(cls, device: torch.device) -> "Report":
-        recording = recording_for(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
-        return cls(device, _native.describe(device), recording)
-
-    @property
-    def results(self) -> list[Result]:
-        return [cell.outcome for cell in self.cells if isinstance(cell.outcome, Result)]
+    kind: str
+    formats: Formats
+    cells: list[Cell]
+    recording: Recording | None
 
     def torch_us(self, cell: Cell) -> float | None:
         return cell.outcome.best_peer_us if isinstance(cell.outcome, Result) else None
@@ -41,7 +39,7 @@ class Report:
     def recorded_us(self, cell: Cell) -> float | None:
         return self.recording.time_us(cell.shape.name, cell.num_tokens) if self.recording else None
 
-    def speedups(self, peer_us: Callable[[Cell], float | None]) -> list[float]:
+    def speedups(self, peer_us: PeerTime) -> list[float]:
         """A peer's time over ours, in each cell that has both."""
         return [
             cell.outcome.speedup(time_us)
@@ -49,19 +47,50 @@ class Report:
             if isinstance(cell.outcome, Result) and (time_us := peer_us(cell)) is not None
         ]
 
-    def to_json(self) -> dict[str, Any]:
-        summary = {"torch": _summary_json(self.speedups(self.torch_us))}
-        recorded = {}
+    def speedups_by_peer(self) -> dict[str, list[float]]:
+        peers = {_TORCH_NAMES[self.kind]: self.speedups(self.torch_us)}
         if self.recording:
-            summary[self.recording.peer] = _summary_json(self.speedups(self.recorded_us))
-            source = dataclasses.asdict(self.recording)
-            recorded[self.recording.peer] = {key: source[key] for key in source if key not in ("peer", "us")}
+            peers[self.recording.peer] = self.speedups(self.recorded_us)
+        return {name: speedups for name, speedups in peers.items() if speedups}
+
+
+@dataclass
+class Report:
+    device: torch.device
+    device_name: str
+    recordings: list[Recording] = field(default_factory=list)
+    cells: list[Cell] = field(default_factory=list)
+
+    @classmethod
+    def start(cls, device: torch.device) -> "Report":
+        recordings = recordings_for(torch.cuda.get_device_name(device)) if device.type == "cuda" else []
+        return cls(device, _native.describe(device), recordings)
+
+    @property
+    def results(self) -> list[Result]:
+        return [cell.outcome for cell in self.cells if isinstance(cell.outcome, Result)]
+
+    @property
+    def groups(self) -> list[Group]:
+        cells: dict[tuple[str, Formats], list[Cell]] = {}
+        for cell in self.cells:
+            cells.setdefault((cell.shape.kind, cell.formats), []).append(cell)
+        recordings = {(peer.kind, Formats(peer.format, peer.input_format)): peer for peer in self.recordings}
+        return [Group(*key, members, recordings.get(key)) for key, members in cells.items()]
+
+    def to_json(self) -> dict[str, Any]:
+        groups = self.groups
+        speedups: dict[str, list[float]] = {}
+        for group in groups:
+            for name, ratios in group.speedups_by_peer().items():
+                speedups.setdefault(name, []).extend(ratios)
+        flops_per_second = matmul_flops_per_second(self.device, Formats("bf16").operand_dtype(self.device))
         return {
             "version": JSON_VERSION,
             "device": {
                 "type": self.device.type,
                 "name": self.device_name,
-                "matmul_tflops": matmul_flops_per_second(self.device) / 1e12,
+                "matmul_tflops": flops_per_second / 1e12,
             },
             "versions": {
                 "moesaic": __version__,
@@ -69,26 +98,39 @@ class Report:
                 "torch": torch.__version__,
                 "torch_cuda": torch.version.cuda,
             },
-            "recorded": recorded,
-            "cells": [self._cell_json(cell) for cell in self.cells],
-            "summary": {peer: figures for peer, figures in summary.items() if figures},
+            "recorded": {
+                group.recording.peer: {key: getattr(group.recording, key) for key in _SOURCE_FIELDS}
+                for group in groups
+                if group.recording
+            },
+            "cells": [_cell_json(cell, group) for group in groups for cell in group.cells],
+            "summary": _summary_json(speedups),
+            "groups": [
+                _layers_json(group) | {"summary": _summary_json(group.speedups_by_peer())} for group in groups
+            ],
         }
 
-    def _cell_json(self, cell: Cell) -> dict[str, Any]:
-        case = {"shape": dataclasses.asdict(cell.shape), "format": FORMAT, "tokens": cell.num_tokens}
-        result = cell.outcome
-        if isinstance(result, Skipped):
-            return case | {"skipped": result.reason}
-        peers = {name: _peer_json(peer, result) for name, peer in result.peers.items()}
-        if self.recording and (time_us := self.recorded_us(cell)) is not None:
-            peers[self.recording.peer] = {"us": time_us, "speedup": result.speedup(time_us), "recorded": True}
-        floor = result.floor
-        return case | {
-            "plan": dataclasses.asdict(result.plan) | {"tile": result.plan.tile._asdict()},
-            **_measurement_json(result.ours),
-            "floor": {"us": floor.us, "share": result.floor_share, **dataclasses.asdict(floor)},
-            "peers": peers,
-        }
+
+def _layers_json(group: Group) -> dict[str, Any]:
+    return {"kind": group.kind, "format": group.formats.weights, "input_format": group.formats.inputs}
+
+
+def _cell_json(cell: Cell, group: Group) -> dict[str, Any]:
+    case = {"shape": dataclasses.asdict(cell.shape), **_layers_json(group), "tokens": cell.num_tokens}
+    result = cell.outcome
+    if isinstance(result, Skipped):
+        return case | {"skipped": result.reason}
+    peers = {name: _peer_json(peer, result) for name, peer in result.peers.items()}
+    if group.recording and (time_us := group.recorded_us(cell)) is not None:
+        peers[group.recording.peer] = {"us": time_us, "speedup": result.speedup(time_us), "recorded": True}
+    floor = result.floor
+    return case | {
+        "plan": dataclasses.asdict(result.plan) | {"tile": result.plan.tile._asdict()},
+        **_measurement_json(result.ours),
+        "error_limit": result.error_limit,
+        "floor": {"us": floor.us, "share": result.floor_share, **dataclasses.asdict(floor)},
+        "peers": peers,
+    }
 
 
 def _measurement_json(measurement: Measurement) -> dict[str, Any]:
@@ -109,7 +151,8 @@ def _peer_json(peer: Measurement | Skipped, result: Result) -> dict[str, Any]:
     return _measurement_json(peer) | {"speedup": result.speedup(peer.timing.median_us)}
 
 
-def _summary_json(speedups: list[float]) -> dict[str, Any] | None:
-    if not speedups:
-        return None
-    return {"cells": len(speedups), "geomean": statistics.geometric_mean(speedups), "min": min(speedups)}
+def _summary_json(speedups: dict[str, list[float]]) -> dict[str, Any]:
+    return {
+        peer: {"cells": len(ratios), "geomean": statistics.geometric_mean(ratios), "min": min(ratios)}
+        for peer, ratios in speedups.items()
+    }

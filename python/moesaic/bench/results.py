@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from moesaic._plan import Plan
-from moesaic.bench.accuracy import MAX_ERROR
 from moesaic.bench.floor import Floor
+from moesaic.bench.formats import Formats
 from moesaic.bench.shapes import Shape
 from moesaic.bench.timing import Timing
 
@@ -27,12 +27,13 @@ class Skipped:
 class Result:
     plan: Plan
     ours: Measurement
+    error_limit: float
     floor: Floor
     peers: dict[str, Measurement | Skipped] = field(default_factory=dict)
 
     @property
     def is_accurate(self) -> bool:
-        return self.ours.error <= MAX_ERROR
+        return self.ours.error <= self.error_limit
 
     @property
     def floor_share(self) -> float:
@@ -52,5 +53,6 @@ class Cell:
     """One layer at one batch size."""
 
     shape: Shape
+    formats: Formats
     num_tokens: int
     outcome: Result | Skipped

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from moesaic.bench.workload import Call
 
 COLD_BYTES = 256_000_000  # Of other weights, to be read between two uses of a copy.
-MAX_COPIES = 128  # A layer so small that it would need more stays partly in cache, and the report says so.
+MAX_COPIES = 256  # A layer so small that it would need more stays partly in cache, and the report says so.
 
 
 class CallSequence:
@@ -26,7 +26,7 @@ class CallSequence:
         while len(self._calls) < num_calls:
             call = next(self._source)
             self._calls.append(call)
-            self._experts_hit.append(set(call.topk_ids.unique().tolist()))
+            self._experts_hit.append(call.experts_hit())
         return self._calls[:num_calls]
 
     def experts_hit(self, num_calls: int) -> list[set[int]]:

@@ -1,10 +1,16 @@
 """The layers and batch sizes that are measured."""
 
+import re
 from dataclasses import dataclass
+from typing import ClassVar
+
+EXPERTS, LINEARS = "experts", "linears"  # The kinds of layer. As a shape's name, each stands for its grid.
 
 
 @dataclass(frozen=True)
-class Shape:
+class ExpertShape:
+    kind: ClassVar[str] = EXPERTS
+
     name: str
     hidden: int
     intermediate: int
@@ -12,12 +18,43 @@ class Shape:
     top_k: int
 
     @property
+    def in_features(self) -> int:
+        return self.hidden
+
+    @property
+    def out_features(self) -> int:
+        return self.hidden
+
+    @property
     def expert_weights(self) -> int:
         """How many weights one expert has."""
         return 3 * self.hidden * self.intermediate
 
-    def flops(self, num_tokens: int) -> int:
-        return 2 * self.expert_weights * self.top_k * num_tokens
+    def __str__(self) -> str:
+        return f"{self.name}: {self.num_experts} experts of {self.hidden} x {self.intermediate}"
+
+
+@dataclass(frozen=True)
+class LinearShape:
+    """It is measured as one expert that every token hits."""
+
+    kind: ClassVar[str] = LINEARS
+    num_experts: ClassVar[int] = 1
+    top_k: ClassVar[int] = 1
+
+    name: str
+    out_features: int
+    in_features: int
+
+    @property
+    def expert_weights(self) -> int:
+        return self.out_features * self.in_features
+
+    def __str__(self) -> str:
+        return f"{self.name}: linear, from {self.in_features} to {self.out_features}"
+
+
+Shape = ExpertShape | LinearShape
 
 
 @dataclass(frozen=True)
@@ -29,27 +66,43 @@ class Grid:
 SHAPES = {
     shape.name: shape
     for shape in (
-        Shape("granite-3.1-1b", hidden=1024, intermediate=512, num_experts=32, top_k=8),
-        Shape("qwen3.5-397b-tp4", hidden=4096, intermediate=256, num_experts=512, top_k=10),
-        Shape("qwen3-30b-a3b", hidden=2048, intermediate=768, num_experts=128, top_k=8),
-        Shape("deepseek-v3-ep8", hidden=7168, intermediate=2048, num_experts=32, top_k=8),
-        Shape("gpt-oss-120b", hidden=2880, intermediate=2880, num_experts=128, top_k=4),
+        ExpertShape("granite-3.1-1b", hidden=1024, intermediate=512, num_experts=32, top_k=8),
+        ExpertShape("qwen3.5-397b-tp4", hidden=4096, intermediate=256, num_experts=512, top_k=10),
+        ExpertShape("qwen3-30b-a3b", hidden=2048, intermediate=768, num_experts=128, top_k=8),
+        ExpertShape("deepseek-v3-ep8", hidden=7168, intermediate=2048, num_experts=32, top_k=8),
+        ExpertShape("gpt-oss-120b", hidden=2880, intermediate=2880, num_experts=128, top_k=4),
     )
 }
 
 DEFAULT_RUN_SHAPE = "granite-3.1-1b"
 
-# By the type of device.
-DEFAULT_GRIDS = {
-    "cuda": Grid(
-        shapes=("qwen3.5-397b-tp4", "qwen3-30b-a3b", "deepseek-v3-ep8", "gpt-oss-120b"),
-        tokens=(1, 8, 64, 512, 4096),
-    ),
-    "cpu": Grid(shapes=("qwen3-30b-a3b",), tokens=(1, 8)),
+# By the type of device, then by the kind of layer.
+GRIDS = {
+    "cuda": {
+        EXPERTS: Grid(
+            shapes=("qwen3.5-397b-tp4", "qwen3-30b-a3b", "deepseek-v3-ep8", "gpt-oss-120b"),
+            tokens=(1, 8, 64, 512, 4096),
+        ),
+        LINEARS: Grid(shapes=("7168x2048", "4096x4096", "24576x4096", "512x4096"), tokens=(1, 16, 128, 4096)),
+    },
+    "cpu": {
+        EXPERTS: Grid(shapes=("qwen3-30b-a3b",), tokens=(1, 8)),
+        LINEARS: Grid(shapes=("4096x4096",), tokens=(1, 16)),
+    },
 }
 
 
 def find_shape(name: str) -> Shape:
+    if sizes := re.fullmatch(r"([0-9]+)x([0-9]+)", name):
+        return LinearShape(name, out_features=int(sizes[1]), in_features=int(sizes[2]))
     if name not in SHAPES:
-        raise ValueError(f"There is no shape {name!r}. Choose from {', '.join(SHAPES)}.")
+        raise ValueError(
+            f"There is no shape {name!r}. Choose from {', '.join(SHAPES)}, or give a linear layer as NxK."
+        )
     return SHAPES[name]
+
+
+def find_shapes(names: list[str], grids: dict[str, Grid]) -> list[Shape]:
+    """The name of a grid stands for its shapes, and no names for all grids. Each shape counts once."""
+    groups = (grids[name].shapes if name in grids else [name] for name in names or grids)
+    return list(dict.fromkeys(find_shape(name) for group in groups for name in group))

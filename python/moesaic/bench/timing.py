@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
+from moesaic.bench.shapes import LINEARS
+
 WARM_UP_REPLAYS = 2
 TIMED_REPLAYS = 11
 
@@ -23,10 +25,12 @@ class Timing:
     max_us: float
 
 
-def min_calls(num_tokens: int, device: torch.device) -> int:
+def min_calls(kind: str, num_tokens: int, device: torch.device) -> int:
     """Enough to average over routings and, on a GPU, to make light of starting the graph."""
     if device.type == "cpu":
         return 4 if num_tokens <= 64 else 2
+    if kind == LINEARS:
+        return 64 if num_tokens <= 512 else 8
     return 32 if num_tokens <= 64 else 16 if num_tokens <= 512 else 4
 
 

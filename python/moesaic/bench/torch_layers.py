@@ -15,15 +15,16 @@ class PlainWeights(NamedTuple):
 
 def grouped_mm_layer(weights: PlainWeights, call: Call, out: torch.Tensor) -> None:
     """Sort, gather, two grouped products, gather back and sum. Nothing waits for the host."""
-    num_tokens, top_k = call.topk_ids.shape
-    sorted_ids, pairs = call.topk_ids.flatten().sort()
+    topk_ids, topk_weights = call.routing
+    num_tokens, top_k = topk_ids.shape
+    sorted_ids, pairs = topk_ids.flatten().sort()
     experts = torch.arange(len(weights.down), dtype=sorted_ids.dtype, device=out.device)
     ends = torch.searchsorted(sorted_ids, experts, right=True, out_int32=True)
 
     rows = call.x.index_select(0, pairs // top_k)
     gate, up = torch._grouped_mm(rows, weights.gate_up.transpose(1, 2), offs=ends).chunk(2, dim=1)
     # The routing weights go on the intermediate, which is no wider than the output.
-    activated = silu(gate).mul_(up).mul_(call.topk_weights.flatten()[pairs, None])
+    activated = silu(gate).mul_(up).mul_(topk_weights.flatten()[pairs, None])
     results = torch._grouped_mm(activated, weights.down.transpose(1, 2), offs=ends)
 
     places = torch.empty_like(pairs).scatter_(0, pairs, torch.arange(len(pairs), device=out.device))
@@ -32,9 +33,10 @@ def grouped_mm_layer(weights: PlainWeights, call: Call, out: torch.Tensor) -> No
 
 def expert_loop_layer(weights: PlainWeights, call: Call, out: torch.Tensor) -> None:
     """Sorts once, then makes two products for each expert that is hit, with all of its tokens together."""
-    sorted_ids, pairs = call.topk_ids.flatten().sort()
+    topk_ids, topk_weights = call.routing
+    sorted_ids, pairs = topk_ids.flatten().sort()
     experts, counts = sorted_ids.unique_consecutive(return_counts=True)
-    tokens = pairs // call.topk_ids.shape[1]
+    tokens = pairs // topk_ids.shape[1]
 
     results = []
     groups = call.x.to(weights.down.dtype).index_select(0, tokens).split(counts.tolist())
@@ -42,7 +44,7 @@ def expert_loop_layer(weights: PlainWeights, call: Call, out: torch.Tensor) -> N
         gate, up = _product(rows, weights.gate_up[expert_idx]).chunk(2, dim=1)
         results.append(_product(silu(gate).mul_(up), weights.down[expert_idx]))
 
-    weighted = torch.cat(results) * call.topk_weights.flatten()[pairs, None]
+    weighted = torch.cat(results) * topk_weights.flatten()[pairs, None]
     out.copy_(torch.zeros_like(out, dtype=weighted.dtype).index_add_(0, tokens, weighted))
 
 

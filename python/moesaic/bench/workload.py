@@ -1,87 +1,166 @@
 """A layer to measure, and an endless supply of calls to it. Everything random is seeded."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
-from moesaic._experts import ExpertWeights, stack_experts
+from moesaic._experts import ExpertWeights, encode, stack_experts, stored_bytes
+from moesaic._linear import Linear
 from moesaic._moe import MoE
-from moesaic._quantized import QuantizedTensor, quantize
+from moesaic._plan import Plan, plan
+from moesaic._weights import Matrices
+from moesaic.bench import formulas
+from moesaic.bench.formats import Formats
 from moesaic.bench.memory import require_memory
-from moesaic.bench.shapes import Shape
+from moesaic.bench.shapes import ExpertShape, LinearShape, Shape
 from moesaic.checkpoints.block import Router
 from moesaic.checkpoints.config import read_config
 from moesaic.checkpoints.files import Checkpoint
 from moesaic.checkpoints.layer import LayerReader
+from moesaic.checkpoints.loading import check_formats
 
-FORMAT = "nvfp4"
-_BYTES_PER_WEIGHT = 1 / 2 + 1 / 16  # A code, and its share of a scale.
+_CALIBRATION_TOKENS = 64
 
 
 class Call(NamedTuple):
-    x: torch.Tensor  # [T, H]
-    topk_ids: torch.Tensor  # [T, k]
-    topk_weights: torch.Tensor  # [T, k]
+    x: torch.Tensor  # [T, in_features]
+    routing: tuple[torch.Tensor, ...] = ()  # For experts, the ids and the weights, each [T, k].
+
+    def experts_hit(self) -> set[int]:
+        return set(self.routing[0].unique().tolist()) if self.routing else {0}
 
 
-@dataclass
-class Workload:
-    shape: Shape
-    device: torch.device
+@dataclass(frozen=True)
+class ExpertWorkload:
+    shape: ExpertShape
+    formats: Formats
     weights: ExpertWeights
     layer: MoE
+    input_scales: tuple[torch.Tensor, torch.Tensor] | None = None
     router: Router | None = None  # Without one, routing is uniform.
 
-    @cached_property
-    def host_weights(self) -> ExpertWeights:
-        return self.weights.to("cpu")
+    @property
+    def device(self) -> torch.device:
+        return self.weights.up.device
 
     @property
     def expert_bytes(self) -> int:
-        """One expert's weights and scales, as a checkpoint holds them: without our padding."""
-        return sum(matrices.data[0].nbytes + matrices.scales[0].nbytes for matrices in self.weights)
+        return sum(map(stored_bytes, self.weights)) // self.shape.num_experts
+
+    def plan(self, num_tokens: int) -> Plan:
+        return self.layer.plan(num_tokens, self.shape.top_k)
 
     def calls(self, num_tokens: int) -> Iterator[Call]:
-        generator = torch.Generator(self.device).manual_seed(num_tokens)
-
-        def gaussian(num_columns: int) -> torch.Tensor:
-            return torch.randn(num_tokens, num_columns, generator=generator, device=self.device)
-
-        x = gaussian(self.shape.hidden).bfloat16()
+        gaussian = _Gaussian(self.device, seed=num_tokens)
+        x = gaussian(num_tokens, self.shape.hidden).to(self.formats.dtype)
         while True:
             if self.router is None:
-                logits, ids = gaussian(self.shape.num_experts).topk(self.shape.top_k)
-                weights = logits.softmax(-1)
+                logits, ids = gaussian(num_tokens, self.shape.num_experts).topk(self.shape.top_k)
+                yield Call(x, (ids.int(), logits.softmax(-1)))
             else:  # A real router makes other choices only for other tokens.
-                x = gaussian(self.shape.hidden).bfloat16()
-                ids, weights = self.router(x)
-            yield Call(x, ids.int(), weights)
+                x = gaussian(*x.shape).to(x.dtype)
+                yield Call(x, self.router(x))
+
+    def expected(self, call: Call) -> torch.Tensor:
+        ids, weights = call.routing
+        return formulas.expert_layer(
+            call.x, ids, weights, self.weights, self.formats.inputs, self.input_scales
+        )
+
+    def for_peers(self) -> "ExpertWorkload":
+        """The same weights and routing, with BF16 tokens that are not rounded."""
+        return dataclasses.replace(self, formats=Formats("bf16"), input_scales=None)
 
 
-def random_workload(shape: Shape, device: torch.device, engine: str | None = None) -> Workload:
+@dataclass(frozen=True)
+class LinearWorkload:
+    shape: LinearShape
+    formats: Formats
+    weight: Matrices
+    layer: Linear
+    input_scale: torch.Tensor | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.weight.device
+
+    @property
+    def expert_bytes(self) -> int:
+        return stored_bytes(self.weight)
+
+    def plan(self, num_tokens: int) -> Plan:
+        return self.layer.plan(num_tokens)
+
+    def calls(self, num_tokens: int) -> Iterator[Call]:
+        x = _Gaussian(self.device, seed=num_tokens)(num_tokens, self.shape.in_features).to(self.formats.dtype)
+        while True:
+            yield Call(x)
+
+    def expected(self, call: Call) -> torch.Tensor:
+        return formulas.product(formulas.rounded(call.x, self.formats.inputs, self.input_scale), self.weight)
+
+    def for_peers(self) -> "LinearWorkload":
+        """The same weights, with BF16 tokens that are not rounded."""
+        return dataclasses.replace(self, formats=Formats("bf16"), input_scale=None)
+
+
+Workload = ExpertWorkload | LinearWorkload
+
+
+def check_supported(shape: Shape, formats: Formats, device: torch.device) -> None:
+    """Raises what building the layer would, without making its weights."""
+    sizes = {name: size for name, size in dataclasses.asdict(shape).items() if name != "name"}
+    try:
+        plan(
+            format=formats.weights,
+            input_format=formats.inputs,
+            dtype=formats.dtype,
+            num_tokens=1,
+            gpu=device,
+            **sizes,
+        )
+    except ValueError as error:
+        raise ValueError(f"Cannot run {shape.name} in {formats}: {error}") from error
+
+
+def random_workload(
+    shape: Shape, formats: Formats, device: torch.device, engine: str | None = None
+) -> Workload:
     """Gaussian weights of variance 1 / K, which keeps every activation near 1."""
-    _require_layer_memory(shape, device)
-    generator = torch.Generator(device).manual_seed(0)
+    _require_layer_memory(shape, formats, device)
+    gaussian = _Gaussian(device, seed=0)
 
-    def matrices(num_rows: int, k: int) -> QuantizedTensor:
-        matrix, deviation = torch.empty(num_rows, k, device=device), 1 / math.sqrt(k)
-        draws = (matrix.normal_(std=deviation, generator=generator) for _ in range(shape.num_experts))
-        return stack_experts([quantize(draw, FORMAT) for draw in draws])
+    def matrix(num_rows: int, k: int) -> Matrices:
+        return encode(gaussian(num_rows, k, deviation=1 / math.sqrt(k)), formats.weights)
+
+    if isinstance(shape, LinearShape):
+        weight, scale = matrix(shape.out_features, shape.in_features), None
+        if formats.inputs and formats.has_stored_scales:
+            scale = formulas.calibrate(gaussian(_CALIBRATION_TOKENS, shape.in_features), formats.inputs)
+        linear = Linear(weight, input_format=formats.inputs, input_scale=scale, engine=engine)
+        return LinearWorkload(shape, formats, weight, linear, scale)
+
+    def matrices(num_rows: int, k: int) -> Matrices:
+        return stack_experts([matrix(num_rows, k) for _ in range(shape.num_experts)])
 
     weights = ExpertWeights(
         gate=matrices(shape.intermediate, shape.hidden),
         up=matrices(shape.intermediate, shape.hidden),
         down=matrices(shape.hidden, shape.intermediate),
     )
-    return Workload(shape, device, weights, MoE(**weights._asdict(), engine=engine))
+    scales = None
+    if formats.inputs and formats.has_stored_scales:
+        scales = _calibrate_experts(gaussian(_CALIBRATION_TOKENS, shape.hidden), weights, formats.inputs)
+    moe = MoE(**weights._asdict(), input_format=formats.inputs, input_scales=scales, engine=engine)
+    return ExpertWorkload(shape, formats, weights, moe, scales)
 
 
 def checkpoint_workload(
-    model: str, layer: int | None, device: torch.device, engine: str | None = None
+    model: str, layer: int | None, formats: Formats, device: torch.device, engine: str | None = None
 ) -> Workload:
     """One of a model's layers, by default the first that has experts, under its own router."""
     checkpoint = Checkpoint(model)
@@ -89,13 +168,33 @@ def checkpoint_workload(
     layer = config.expert_layers[0] if layer is None else layer
     reader = LayerReader(checkpoint, config, layer, device)
     name = f"{model}, layer {layer}"
-    shape = Shape(name, config.hidden, config.intermediate, config.num_experts, config.top_k)
-    _require_layer_memory(shape, device)
-    router, weights = reader.router(), reader.experts(FORMAT)
-    return Workload(shape, device, weights, MoE(**weights._asdict(), engine=engine), router)
+    shape = ExpertShape(name, config.hidden, config.intermediate, config.num_experts, config.top_k)
+    check_formats(config, *formats, device)
+    _require_layer_memory(shape, formats, device)
+    router, weights = reader.router(formats.dtype), reader.experts(formats.weights)
+    moe = MoE(**weights._asdict(), input_format=formats.inputs, engine=engine)
+    return ExpertWorkload(shape, formats, weights, moe, router=router)
 
 
-def _require_layer_memory(shape: Shape, device: torch.device) -> None:
-    layer_bytes = int(shape.num_experts * shape.expert_weights * _BYTES_PER_WEIGHT)
-    # The host holds the weights for the reference and, if it runs the layer, the packed ones too.
-    require_memory(layer_bytes * (2 if device.type == "cpu" else 1), torch.device("cpu"), "the weights")
+class _Gaussian:
+    def __init__(self, device: torch.device, seed: int) -> None:
+        self._generator = torch.Generator(device).manual_seed(seed)
+
+    def __call__(self, *size: int, deviation: float = 1) -> torch.Tensor:
+        values = torch.empty(size, dtype=torch.float32, device=self._generator.device)
+        return values.normal_(std=deviation, generator=self._generator)
+
+
+def _calibrate_experts(
+    x: torch.Tensor, weights: ExpertWeights, input_format: str
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """One scale for the first GEMM, and for the second, one for each expert. Each expert sees every token."""
+    activated = (formulas.intermediate(x, weights, idx) for idx in range(weights.up.shape[0]))
+    second = torch.stack([formulas.calibrate(rows, input_format) for rows in activated])
+    return formulas.calibrate(x, input_format), second
+
+
+def _require_layer_memory(shape: Shape, formats: Formats, device: torch.device) -> None:
+    """The weights as they are stored and as they are packed, and one expert's in FP64 for the check."""
+    layer_bytes = int(shape.num_experts * shape.expert_weights * formats.weight_bytes)
+    require_memory(2 * layer_bytes + 12 * shape.expert_weights, device, "the weights")

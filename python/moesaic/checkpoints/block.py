@@ -2,7 +2,9 @@
 
 import torch
 
+from moesaic._config import PLAIN_FORMATS
 from moesaic._moe import MoE
+from moesaic._route import route
 
 
 class Router(torch.nn.Module):
@@ -19,16 +21,15 @@ class Router(torch.nn.Module):
     def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns `topk_ids` and `topk_weights`, each [..., top_k]."""
         self._check(x)
-        logits = torch.nn.functional.linear(x, self.weight).float()
-        top_logits, ids = logits.topk(self.top_k)
-        return ids, top_logits.softmax(-1) if self.renormalize else logits.softmax(-1).gather(-1, ids)
+        logits = torch.nn.functional.linear(x.to(self.weight.dtype), self.weight)
+        return route(logits, self.top_k, renormalize=self.renormalize)
 
     def _check(self, x: torch.Tensor) -> None:
         hidden, dtype, device = self.weight.shape[1], self.weight.dtype, self.weight.device
         if not isinstance(x, torch.Tensor):
             raise TypeError(f"x is a {type(x).__name__}, but must be a torch.Tensor.")
-        if x.dtype != dtype:
-            raise TypeError(f"x is {x.dtype}, but this block takes {dtype}. Pass x.to({dtype}).")
+        if x.dtype not in PLAIN_FORMATS:
+            raise TypeError(f"x is {x.dtype}, but this block takes 16-bit floats. Pass x.to({dtype}).")
         if x.shape[-1:] != (hidden,):
             raise ValueError(f"x has shape {list(x.shape)}, but this block takes [..., {hidden}].")
         if x.device != device:

@@ -1,15 +1,18 @@
-"""Reads one layer's tensors, holding each to the config and quantising one matrix at a time."""
+"""Reads one layer's tensors, holding each to the config and converting one matrix at a time."""
+
+from collections.abc import Iterator
 
 import torch
 
-from moesaic._experts import ExpertWeights, stack_experts
-from moesaic._quantized import QuantizedTensor, quantize
+from moesaic._config import PLAIN_FORMATS
+from moesaic._experts import PLAIN_DTYPES, ExpertWeights, encode, stack_experts
+from moesaic._weights import Matrices
 from moesaic.checkpoints.block import Router
 from moesaic.checkpoints.config import ModelConfig
 from moesaic.checkpoints.families import Matrix
 from moesaic.checkpoints.files import Checkpoint
 
-_PLAIN_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_STORED_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class LayerReader:
@@ -20,45 +23,75 @@ class LayerReader:
         self._prefix = config.family.prefix.format(layer=layer)
         self._device = device
 
-    def router(self) -> Router:
+    def router(self, dtype: torch.dtype) -> Router:
         config = self._config
         key = self._prefix + config.family.router
         stored = self._tensor(key, [config.num_experts, config.hidden])
-        weight = stored.to(self._device, torch.bfloat16, copy=True)  # Lets go of the file.
-        if not weight.isfinite().all():
-            raise ValueError(f"{key} of {self._checkpoint.name} holds NaN or infinity. Fetch it again.")
+        weight = stored.to(self._device, dtype, copy=True)  # Lets go of the file.
+        self._check_finite(key, stored, weight)
         return Router(weight, top_k=config.top_k, renormalize=config.renormalize)
 
+    def stored_format(self) -> str:
+        """That of every expert's matrices, if a layer can run it as it is."""
+        dtypes = {
+            stored.dtype
+            for matrix, num_rows, k in self._matrices()
+            for _, stored in self._stored_experts(matrix, num_rows, k)
+        }
+        if len(dtypes) > 1 or not dtypes <= PLAIN_FORMATS.keys():
+            raise ValueError(
+                f"format is None, which keeps the stored format, but the experts of {self._checkpoint.name} "
+                f"are {' and '.join(sorted(map(str, dtypes)))}, and a layer runs all BF16 or all FP16. "
+                'Name a format to convert them to, such as "bf16".'
+            )
+        return PLAIN_FORMATS[dtypes.pop()]
+
     def experts(self, format: str) -> ExpertWeights:
-        family, hidden, intermediate = self._config.family, self._config.hidden, self._config.intermediate
-
-        def read(matrix: Matrix, num_rows: int, k: int) -> QuantizedTensor:
-            experts = range(self._config.num_experts)
-            return stack_experts([self._quantize(matrix, idx, num_rows, k, format) for idx in experts])
-
         return ExpertWeights(
-            gate=read(family.gate, intermediate, hidden),
-            up=read(family.up, intermediate, hidden),
-            down=read(family.down, hidden, intermediate),
+            *(
+                stack_experts([self._convert(*named, format) for named in self._stored_experts(*matrix)])
+                for matrix in self._matrices()
+            )
         )
 
-    def _quantize(
-        self, matrix: Matrix, expert_idx: int, num_rows: int, k: int, format: str
-    ) -> QuantizedTensor:
-        key = self._prefix + matrix.key.format(expert=expert_idx)
+    def _matrices(self) -> list[tuple[Matrix, int, int]]:
+        """Gate, up and down, each with its N and K."""
+        family, hidden, intermediate = self._config.family, self._config.hidden, self._config.intermediate
+        return [
+            (family.gate, intermediate, hidden),
+            (family.up, intermediate, hidden),
+            (family.down, hidden, intermediate),
+        ]
+
+    def _stored_experts(self, matrix: Matrix, num_rows: int, k: int) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each expert's [N, K], still in its file, with what messages call it."""
         shape = [matrix.num_parts * num_rows, k]
-        if matrix.is_per_expert:
-            parts = self._tensor(key, shape)
-        else:
-            parts = self._tensor(key, [self._config.num_experts, *shape])[expert_idx]
-        try:
-            return quantize(parts.split(num_rows)[matrix.part_idx].to(self._device), format)
-        except ValueError as error:
-            raise ValueError(f"Cannot quantise expert {expert_idx} of {key}: {error}") from error
+        for expert_idx in range(self._config.num_experts):
+            key = self._prefix + matrix.key.format(expert=expert_idx)
+            if matrix.is_per_expert:
+                parts = self._tensor(key, shape)
+            else:
+                parts = self._tensor(key, [self._config.num_experts, *shape])[expert_idx]
+            yield f"Expert {expert_idx} of {key}", parts.split(num_rows)[matrix.part_idx]
+
+    def _convert(self, name: str, stored: torch.Tensor, format: str) -> Matrices:
+        values = stored.to(self._device, PLAIN_DTYPES.get(format, stored.dtype))
+        self._check_finite(name, stored, values)
+        return encode(values, format)
+
+    def _check_finite(self, name: str, stored: torch.Tensor, converted: torch.Tensor) -> None:
+        if all(extreme.isfinite() for extreme in converted.aminmax()):  # Much quicker than testing each.
+            return
+        if stored.isfinite().all():
+            raise ValueError(
+                f"{name} of {self._checkpoint.name} reaches {stored.abs().max():g}, which is too large for "
+                f"{converted.dtype}. Choose another format."
+            )
+        raise ValueError(f"{name} of {self._checkpoint.name} holds NaN or infinity. Fetch it again.")
 
     def _tensor(self, key: str, shape: list[int]) -> torch.Tensor:
         tensor = self._checkpoint.tensor(key)
-        if tensor.dtype not in _PLAIN_DTYPES:
+        if tensor.dtype not in _STORED_DTYPES:
             raise ValueError(
                 f"{key} of {self._checkpoint.name} is {tensor.dtype}, but must be BF16, FP16 or FP32. "
                 "If the checkpoint is already quantised, load the model that it was made from."

@@ -1,0 +1,48 @@
+"""The formats that a layer is measured in."""
+
+from typing import NamedTuple
+
+import torch
+
+from moesaic._experts import STORED_SCALE_FORMATS, token_dtype
+
+DEFAULT_FORMAT = "nvfp4"
+NO_INPUT_FORMAT = "none"
+
+
+class Formats(NamedTuple):
+    weights: str
+    inputs: str | None = None
+
+    @classmethod
+    def parse(cls, text: str, default_inputs: str = NO_INPUT_FORMAT) -> "Formats":
+        """From WEIGHTS or WEIGHTS:INPUTS. The library checks the names."""
+        weights, colon, inputs = text.partition(":")
+        inputs = inputs if colon else default_inputs
+        return cls(weights, None if inputs == NO_INPUT_FORMAT else inputs)
+
+    def __str__(self) -> str:
+        return self.weights if self.inputs is None else f"{self.weights} with {self.inputs} inputs"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the tokens and the output."""
+        return token_dtype(self.weights)
+
+    @property
+    def has_stored_scales(self) -> bool:
+        return self.inputs in STORED_SCALE_FORMATS
+
+    @property
+    def weight_bytes(self) -> float:
+        """Roughly, for one weight and its share of the scales."""
+        if self.weights.endswith("fp4"):
+            return 1 / 2 + 1 / 16
+        return 1 + 1 / 32 if "fp8" in self.weights else 2
+
+    def operand_dtype(self, device: torch.device) -> torch.dtype:
+        """What the layer multiplies in."""
+        if device.type == "cpu":
+            return torch.float32
+        is_fp8 = all(name is not None and name.startswith("fp8") for name in self)
+        return torch.float8_e4m3fn if is_fp8 else self.dtype
