@@ -1,6 +1,7 @@
 """Seeded layers and batches, and the measures that their outputs are held to."""
 
 import functools
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,11 @@ from moesaic import _reference
 MAX_ERROR = 6e-3
 # One wrong token hides in a large batch, so each is checked too. It has fewer values to average over.
 MAX_TOKEN_ERROR = 2e-2
+# A linear layer rounds once.
+MAX_LINEAR_ERROR = 3e-3
+# With an input format, a value near a tie may fall either way. If it decides a block's scale, the whole block
+# rounds differently, which can move one short token by a tenth.
+MAX_ROUNDED_ERROR, MAX_ROUNDED_TOKEN_ERROR = 2e-2, 0.15
 
 
 class Shape(NamedTuple):
@@ -88,6 +94,18 @@ def replaced(matrices, **members):
     return ms.QuantizedTensor(matrices.format, **(kept | members))
 
 
+def rescaled(matrices, gain):
+    """Weights in any format, times a power of two."""
+    if isinstance(matrices, torch.Tensor):
+        return matrices * gain
+    if matrices.format == "nvfp4":
+        return replaced(matrices, global_scale=matrices.global_scale * gain)
+    if matrices.format.startswith("mx"):
+        exponents = matrices.scales.view(torch.uint8).int() + int(math.log2(gain))
+        return replaced(matrices, scales=exponents.to(torch.uint8))
+    return replaced(matrices, scales=matrices.scales * gain)
+
+
 def from_codes(codes, scale_codes, global_scale):
     """A QuantizedTensor from one integer for each weight and one for each block."""
     data = (codes[..., 0::2] | codes[..., 1::2] << 4).to(torch.uint8)
@@ -103,12 +121,22 @@ def awkward_view(tensor):
     return storage[(slice(1, None, 2),) * tensor.dim()].permute(axes).copy_(tensor)
 
 
-def assert_close(actual, expected):
-    assert actual.dtype == torch.bfloat16
-    assert _reference.relative_l2(actual, expected) < MAX_ERROR
-    errors = (actual.cpu().double() - expected).norm(dim=-1)
-    wrong_tokens = (~(errors <= MAX_TOKEN_ERROR * expected.norm(dim=-1))).nonzero()
-    assert wrong_tokens.tolist() == []
+def assert_close(
+    actual, expected, *, dtype=torch.bfloat16, max_error=MAX_ERROR, max_token_error=MAX_TOKEN_ERROR
+):
+    assert actual.dtype == dtype
+    error = _reference.relative_l2(actual, expected)
+    errors = (actual.cpu().double() - expected).square()
+    wrong_tokens = (~(errors.sum(-1).sqrt() <= max_token_error * expected.norm(dim=-1))).nonzero().flatten()
+    if not error < max_error or len(wrong_tokens) > 0:
+        worst_columns = (
+            errors.flatten(0, -2).sum(0).nan_to_num(torch.inf).argsort(descending=True, stable=True)
+        )
+        raise AssertionError(
+            f"error {error:.2e} (limit {max_error}) in {list(actual.shape)}, "
+            f"{int((~actual.isfinite()).sum())} not finite, {len(wrong_tokens)} wrong tokens "
+            f"{wrong_tokens[:8].tolist()}, worst columns {worst_columns[:8].tolist()}"
+        )
 
 
 def assert_matches_reference(actual, weights, batch):

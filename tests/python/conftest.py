@@ -29,6 +29,18 @@ def pytest_runtest_setup(item):
         pytest.skip(reason)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """After a fault every use of the GPU fails, which would bury the one test that is to blame."""
+    report = yield
+    if report.failed and item.get_closest_marker("gpu") and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            item.session.shouldstop = f"{item.nodeid} left the GPU unusable. Leave it out with -k to go on."
+    return report
+
+
 @pytest.fixture(params=[pytest.param(CPU, id="cpu"), pytest.param(GPU, id="cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

@@ -9,7 +9,7 @@ import torch
 
 import moesaic as ms
 from cases import Shape, assert_matches_reference, assert_same_bits, random_batch, random_weights
-from moesaic import _moe
+from moesaic import _module
 
 
 @pytest.fixture
@@ -101,7 +101,7 @@ class TestSavedState:
     def test_is_refused_under_another_layout(self, moe, monkeypatch):
         source = ms.MoE(**random_weights(seed=1))
         state, pickled, expected = source.state_dict(), pickle.dumps(source), output_of(moe)
-        monkeypatch.setattr(_moe, "layout_fingerprint", lambda: 0)
+        monkeypatch.setattr(_module, "layout_fingerprint", lambda: 0)
         with pytest.raises(ValueError, match=r"layout 00000000.*checkpoint"):
             moe.load_state_dict(state)
         with pytest.raises(ValueError, match=r"layout 00000000.*checkpoint"):

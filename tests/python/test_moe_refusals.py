@@ -5,6 +5,7 @@ import torch
 
 import moesaic as ms
 from cases import Shape, assert_same_bits, random_batch, random_weights, replaced
+from pairings import Pairing, moe_case
 
 WEIGHTS = random_weights()
 UP = WEIGHTS["up"]
@@ -22,8 +23,8 @@ def arguments_on(device):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"gate": None}, ValueError, "gate is None, but swiglu needs one"),
-        ({"up": torch.zeros(8, 128, 256)}, TypeError, r"up is of type Tensor.*quantize\(up"),
+        ({"gate": None}, ValueError, "gate is missing, but swiglu needs one"),
+        ({"up": torch.zeros(8, 128, 256)}, TypeError, r"up has dtype torch.float32.*quantize\(up"),
         (
             {"up": ms.quantize(torch.ones(128, 256), "nvfp4")},
             ValueError,
@@ -41,14 +42,35 @@ def arguments_on(device):
             "intermediate is 24.*multiple of 16",
         ),
         (random_weights(Shape(1025, 16, 16)), ValueError, "num_experts is 1025.*1024"),
-        ({"activation": "geglu"}, ValueError, "activation is 'geglu'.*Use swiglu"),
-        ({"gate_bias": torch.zeros(8, 128)}, ValueError, "gate_bias is given"),
-        ({"up_bias": torch.zeros(8, 128)}, ValueError, "up_bias is given"),
-        ({"down_bias": torch.zeros(8, 256)}, ValueError, "down_bias is given"),
-        ({"input_format": "nvfp4"}, ValueError, "input_format is 'nvfp4'"),
-        ({"input_scales": (torch.ones(()), torch.ones(()))}, ValueError, "input_scales is given"),
-        ({"expert_map": torch.arange(8)}, ValueError, "expert_map is given"),
-        ({"deterministic": False}, ValueError, "deterministic is False"),
+        ({"down": torch.zeros(8, 256, 128).bfloat16()}, ValueError, "down is in bf16, but .* all in nvfp4"),
+        ({"activation": "gelu"}, ValueError, "activation is 'gelu'.*swiglu, swiglu_oai"),
+        ({"activation": torch.relu}, TypeError, "activation is .*relu.*must be a string"),
+        ({"activation": "relu2"}, ValueError, "gate is given, but relu2 has none"),
+        (
+            {"activation": "relu2", "gate": None, "gate_bias": torch.zeros(8, 128)},
+            ValueError,
+            "gate_bias is given, but relu2 has no gate",
+        ),
+        ({"activation": ms.Activation("swiglu", limit=0)}, ValueError, "limit is 0, but must be above 0"),
+        ({"activation": ms.Activation("swiglu", alpha=torch.nan)}, ValueError, "alpha is nan"),
+        ({"gate_bias": torch.zeros(128)}, ValueError, r"gate_bias has shape \[128\], but must be \[8, 128\]"),
+        ({"up_bias": torch.zeros(8, 128).long()}, ValueError, "up_bias has dtype int64"),
+        ({"down_bias": 0.0}, TypeError, "down_bias is of type float"),
+        ({"input_format": "int8"}, ValueError, "input_format is 'int8', which is not supported"),
+        ({"input_format": "mxfp4"}, ValueError, "input_format is 'mxfp4'.*nvfp4 weights. Use None or nvfp4"),
+        ({"input_format": "nvfp4"}, ValueError, r"input_scales\[0\] is missing"),
+        ({"input_format": "nvfp4", "input_scales": torch.ones(2)}, TypeError, "must be a pair"),
+        (
+            {"input_format": "nvfp4", "input_scales": (1.0, torch.ones(7))},
+            ValueError,
+            r"input_scales\[1\] has shape \[7\], but must be \[8\]",
+        ),
+        ({"input_scales": (1.0, 1.0)}, ValueError, r"input_scales\[0\] is given, but input_format None"),
+        ({"input_scales": (torch.ones(8), 1.0)}, ValueError, "input_scales is given, but input_format None"),
+        ({"expert_map": torch.arange(9)}, ValueError, r"expert_map\[8\] is 8, but must be from 0 to 7"),
+        ({"expert_map": torch.zeros(8)}, TypeError, "expert_map has dtype torch.float32"),
+        ({"expert_map": torch.arange(8)[None]}, ValueError, r"expert_map has shape \[1, 8\]"),
+        ({"deterministic": "no"}, TypeError, "deterministic is 'no'"),
         ({"engine": "tcgen05"}, ValueError, "engine is 'tcgen05'.*mma or wgmma"),
         ({"engine": "mma"}, ValueError, "engine is 'mma', which needs a GPU"),
         ({"max_sms": 4}, ValueError, "max_sms is 4, but the device is the CPU"),
@@ -60,6 +82,40 @@ def arguments_on(device):
 def test_building(options, error, message):
     with pytest.raises(error, match=message):
         ms.MoE(**(WEIGHTS | options))
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("geglu", "alpha"), ("geglu_tanh", "alpha"), ("relu2", "alpha"), ("relu2", "beta")]
+)
+def test_a_parameter_that_an_activation_lacks(kind, name):
+    with pytest.raises(ValueError, match=f"{name} is 1.0, but {kind} has none"):
+        ms.Activation(kind, **{name: 1.0})
+
+
+@pytest.mark.parametrize("value", [0, -1, torch.nan, torch.inf])
+@pytest.mark.parametrize("gemm_idx", [0, 1])
+def test_an_input_scale_that_calibration_never_reached(device, gemm_idx, value):
+    scales = torch.ones(2, 8)
+    scales[gemm_idx, 5] = value
+    with pytest.raises(ValueError, match="expert 5"):
+        ms.MoE(**WEIGHTS, input_format="nvfp4", input_scales=tuple(scales), device=device)
+
+
+@pytest.mark.parametrize(
+    ("input_format", "tokens", "message"),
+    [
+        (None, lambda x: ms.quantize(x, "fp8_channel"), "x .*fp8_channel"),
+        ("fp8_block", lambda x: ms.quantize(x, "fp8_channel"), "x .*fp8_channel"),
+        ("fp8_block", lambda x: ms.quantize(x, "fp8_block"), "128"),
+        ("fp8_channel", lambda x: ms.quantize(x[:, :32], "fp8_channel"), r"x has shape \[4, 32\]"),
+        ("fp8_channel", lambda x: ms.quantize(x[None], "fp8_channel"), r"must be \[tokens, hidden\]"),
+    ],
+)
+def test_quantised_tokens_that_the_layer_does_not_take(input_format, tokens, message):
+    case = moe_case(Pairing("fp8_block", input_format), 4)
+    x, *routing = case.inputs
+    with pytest.raises(ValueError, match=message):
+        ms.MoE(**case.arguments)(tokens(x), *routing)
 
 
 def test_a_gpu_that_cannot_be_used_is_refused_with_the_reason():
@@ -110,7 +166,7 @@ class TestScales:
 @pytest.mark.parametrize(
     ("name", "spoil", "error", "message"),
     [
-        ("x", lambda x: x.half(), ValueError, "x has dtype float16, but must be bfloat16"),
+        ("x", lambda x: x.float(), ValueError, "x has dtype float32, but must be bfloat16 or float16"),
         ("x", lambda x: x.bool(), ValueError, "has dtype bool"),
         ("x", lambda x: x[:, :128], ValueError, r"x has shape \[4, 128\], but must be \[4, 256\]"),
         ("x", lambda x: x[0, 0], ValueError, r"x has shape \[\]"),

@@ -2,12 +2,9 @@
 
 import pytest
 import torch
-from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile
 
 from cases import assert_matches_reference, assert_same_bits, awkward_view, random_batch, random_weights
-
-DELAY_CYCLES = 20_000_000  # About 10 ms, for the host to queue work behind.
+from streams import capture, kernels_of, replayer, run_at_once
 
 
 @pytest.fixture
@@ -19,39 +16,6 @@ def gpu_batch(num_tokens, top_k=2, seed=0):
     return random_batch(num_tokens, top_k, seed=seed).to("cuda")
 
 
-def capture(call):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = call()
-    return graph, result
-
-
-def run_at_once(*calls, repeats):
-    """Queues each call on a stream of its own, behind a delay. Returns each one's results, stacked."""
-    torch.cuda.synchronize()
-    streams, results = [torch.cuda.Stream() for _ in calls], [[] for _ in calls]
-    for stream in streams:
-        with torch.cuda.stream(stream):
-            torch.cuda._sleep(DELAY_CYCLES)
-    for _ in range(repeats):
-        for call, stream, outputs in zip(calls, streams, results, strict=True):
-            with torch.cuda.stream(stream):
-                outputs.append(call())
-    torch.cuda.synchronize()
-    return [torch.stack(outputs) for outputs in results]
-
-
-def replayer(call):
-    graph, result = capture(call)
-
-    def replay():
-        result.zero_()
-        graph.replay()
-        return result.clone()
-
-    return replay
-
-
 def test_a_call_is_one_kernel_and_no_memset_or_copy(moe):
     batches = [
         gpu_batch(1),
@@ -61,12 +25,7 @@ def test_a_call_is_one_kernel_and_no_memset_or_copy(moe):
         [*map(awkward_view, gpu_batch(9))],
     ]
     no_tokens = gpu_batch(0)
-    torch.cuda.synchronize()
-    with profile(activities=[ProfilerActivity.CUDA]) as trace:
-        for batch in (*batches, no_tokens):
-            moe(*batch)
-        torch.cuda.synchronize()
-    names = [event.name for event in trace.events() if event.device_type == DeviceType.CUDA]
+    names = kernels_of(lambda: [moe(*batch) for batch in (*batches, no_tokens)])
     assert len(names) == len(batches), names
     assert all("moesaic" in name for name in names), names
 

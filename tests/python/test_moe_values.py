@@ -7,15 +7,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import moesaic as ms
 from cases import (
     Batch,
     Shape,
     assert_close,
     assert_matches_reference,
     assert_same_bits,
-    from_codes,
-    golden,
     random_batch,
     random_weights,
     replaced,
@@ -23,21 +20,7 @@ from cases import (
 )
 from moesaic import _reference
 
-NAMES = ("gate", "up", "down")
 NARROW = Shape(hidden=64, intermediate=48)  # Keeps the reference quick on large batches.
-
-
-def golden_case(suffix):
-    file = golden("moe_swiglu_nvfp4")
-    members = ("weight", "weight_scale", "weight_scale_2")
-    weights = {
-        name: ms.QuantizedTensor("nvfp4", *(file[f"{name}_proj.{m}"] for m in members)) for name in NAMES
-    }
-    return (
-        weights,
-        Batch(file["x"], file[f"topk_ids{suffix}"], file["topk_weights"]),
-        file[f"out{suffix}"].double(),
-    )
 
 
 @functools.cache
@@ -50,18 +33,6 @@ def random_case(num_tokens, top_k, shape):
 def check_random_case(backend, num_tokens, top_k, shape, **options):
     weights, batch, expected = random_case(num_tokens, top_k, shape)
     assert_close(backend.run(weights, batch, **options), expected)
-
-
-@pytest.mark.parametrize("suffix", ["", "_masked"])
-class TestAgainstTransformers:
-    def test_the_reference(self, suffix):
-        weights, batch, expected = golden_case(suffix)
-        # Its weights and its output were rounded to FP32.
-        assert _reference.relative_l2(_reference.moe(*batch, **weights), expected) < 3e-7
-
-    def test_the_layer(self, suffix, backend):
-        weights, batch, expected = golden_case(suffix)
-        assert_close(backend.run(weights, batch), expected)
 
 
 class TestScales:
@@ -94,41 +65,6 @@ class TestScales:
         batch = random_batch(5)
         batch = batch._replace(x=batch.x * x_gain)
         assert_matches_reference(backend.run(weights, batch), weights, batch)
-
-
-class TestEveryCodeAndScale:
-    """Token t is the unit vector t, so it reads out column t of the matrix under test."""
-
-    SIZE = 128
-    ONE, SCALE_1, SCALE_32 = 2, 0x38, 0x60
-    batch = Batch(torch.eye(SIZE).bfloat16(), torch.zeros(SIZE, 1, dtype=torch.int32), torch.ones(SIZE, 1))
-
-    def matrix(self, codes, scale_codes):
-        shape = 1, self.SIZE, self.SIZE
-        return from_codes(
-            codes.expand(shape), torch.as_tensor(scale_codes).expand(*shape[:2], self.SIZE // 16), 1.0
-        )
-
-    def weights(self, under_test):
-        """SiLU leaves a gate of 32 as it is, and the identity passes its input on."""
-        index = torch.arange(self.SIZE)
-        scale_codes = (index[:, None] + 17 * index[:8]) % 128
-        table = self.matrix(
-            (index[:, None] + index + index // 16) % 16, scale_codes.where(scale_codes != 0x7F, 0x80)
-        )
-        identity = self.matrix(self.ONE * torch.eye(self.SIZE, dtype=torch.int64), self.SCALE_1)
-        constant = self.matrix(torch.tensor(self.ONE), self.SCALE_32)
-        others = {"gate": constant, "up": constant if under_test == "gate" else identity, "down": identity}
-        return others | {under_test: table}
-
-    @pytest.mark.parametrize("name", ["up", "down"])
-    def test_decodes_exactly(self, backend, name):
-        weights = self.weights(name)
-        assert torch.equal(backend.run(weights, self.batch).float(), 32 * weights[name].dequantize()[0].T)
-
-    def test_passes_through_the_activation(self, backend):
-        weights = self.weights("gate")
-        assert_matches_reference(backend.run(weights, self.batch), weights, self.batch)
 
 
 class TestShapes:

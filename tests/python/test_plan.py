@@ -4,11 +4,13 @@ import pytest
 import torch
 
 import moesaic as ms
-from cases import random_weights
+from cases import Backend, random_weights
 from moesaic import _native
+from pairings import FP8_INPUTS, INPUT_FORMATS, PAIRINGS, SIZE, Pairing, for_pairings, for_tokens, linear_case
 
 BASE = {"format": "nvfp4", "hidden": 256, "intermediate": 128, "num_experts": 8, "top_k": 2, "num_tokens": 4}
 DEEPSEEK = BASE | {"hidden": 7168, "intermediate": 2048, "num_experts": 256, "top_k": 8}
+LINEAR = {"format": "nvfp4", "in_features": 7168, "out_features": 512, "num_tokens": 4}
 SHARED_BYTES = dict.fromkeys(["h100", "h200", "b200"], 232_448) | dict.fromkeys(
     ["rtx-pro-6000", "rtx-5090", "dgx-spark"], 101_376
 )
@@ -37,6 +39,46 @@ def test_a_layer_follows_the_plan_for_its_device(device, num_tokens):
     assert (plan.engine == "cpu") == (device.type == "cpu")
 
 
+@for_pairings(PAIRINGS)
+@pytest.mark.parametrize("problem", [DEEPSEEK, LINEAR], ids=["moe", "linear"])
+def test_every_pairing_fits_every_gpu_and_its_workspace_never_shrinks(problem, pairing):
+    problem = problem | pairing._asdict() | {"dtype": pairing.dtype}
+    for gpu, shared_bytes in SHARED_BYTES.items():
+        counts = (0, 1, 8, 16, 17, 64, 128, 129, 512, 4096, 50_000, 70_000, 2**31 - 1)
+        plans = [ms.plan(**(problem | {"num_tokens": count}), gpu=gpu) for count in counts]
+        sizes = [plan.workspace_bytes for plan in plans]
+        assert max(plan.shared_bytes for plan in plans) <= shared_bytes, gpu
+        assert sizes == sorted(sizes), gpu
+        assert sizes[-1] <= 1 << 30, gpu
+
+
+@pytest.mark.parametrize("problem", [BASE, LINEAR], ids=["moe", "linear"])
+def test_no_other_pairing_is_supported(problem):
+    for format in INPUT_FORMATS:
+        for input_format in (None, "nvfp4", "mxfp4", "mxfp8", *FP8_INPUTS):
+            pairing = Pairing(format, input_format)
+            ok, reason = ms.supports(**(problem | pairing._asdict()), dtype=pairing.dtype, gpu="h100")
+            assert ok == (pairing in PAIRINGS)
+            assert ok or f"input_format is '{input_format}'" in reason
+
+
+@for_tokens(0, 1, 5000)
+@for_pairings([Pairing("fp8_block", "fp8_block"), Pairing("bf16")])
+def test_a_linear_layer_follows_the_plan_for_its_device(device, pairing, num_tokens):
+    linear = linear_case(pairing, 1).build(Backend(device, None))
+    plan = ms.plan(
+        **pairing._asdict(), in_features=SIZE.k, out_features=SIZE.n, num_tokens=num_tokens, gpu=device
+    )
+    assert (linear.plan(num_tokens), linear.workspace_bytes(num_tokens)) == (plan, plan.workspace_bytes)
+
+
+def test_a_linear_layer_has_limits_of_its_own():
+    assert ms.supports(**(LINEAR | {"out_features": 262_143})) == (True, None)
+    assert "in_features is 24, but nvfp4 needs" in ms.supports(**(LINEAR | {"in_features": 24}))[1]
+    with pytest.raises(TypeError, match="A linear layer has no hidden"):
+        ms.supports(**LINEAR, top_k=2)
+
+
 def test_the_engine_asked_for_is_the_one_planned(gpu_backend):
     moe = gpu_backend.build(random_weights())
     allowed = {gpu_backend.engine} if gpu_backend.engine else {"mma", "wgmma"}
@@ -50,10 +92,12 @@ def test_the_default_is_this_machines_gpu_or_else_its_cpu():
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"format": "mxfp4"}, "format is 'mxfp4', which is not supported. Use nvfp4."),
-        ({"input_format": "nvfp4"}, "input_format is 'nvfp4'"),
-        ({"activation": "relu2"}, "activation is 'relu2'"),
-        ({"dtype": torch.float16}, "dtype is torch.float16"),
+        ({"format": "int4"}, "format is 'int4', which is not supported. Use nvfp4, mxfp4,"),
+        ({"input_format": "fp8_block"}, "no kernel pairs that with nvfp4 weights. Use None or nvfp4."),
+        ({"activation": "gelu"}, "activation is 'gelu'"),
+        ({"dtype": torch.float32}, "dtype is torch.float32"),
+        ({"dtype": torch.float16, "format": "bf16"}, "bf16 weights take tokens of their own type"),
+        ({"intermediate": 80, "format": "mxfp4"}, "intermediate is 80, but mxfp4 needs a multiple of 32"),
         ({"hidden": 2888}, "hidden is 2888, but nvfp4 needs a multiple of 16"),
         ({"intermediate": 0}, "intermediate is 0"),
         ({"hidden": 2**70}, f"hidden is {2**70}"),

@@ -1,0 +1,209 @@
+"""Activations, biases, the expert map, the order of the sum, and the shards of tensor parallelism."""
+
+import pytest
+import torch
+from torch.nn.functional import gelu
+
+import moesaic as ms
+from cases import Batch, assert_same_bits, replaced
+from moesaic import _reference
+from pairings import (
+    NUM_EXPERTS,
+    SAMPLE,
+    Pairing,
+    Size,
+    for_pairings,
+    for_sizes,
+    for_tokens,
+    in_format,
+    moe_case,
+)
+
+# Each with its formula.
+ACTIVATIONS = {
+    "swiglu": ("swiglu", lambda g, u: g * g.sigmoid() * u),
+    "swiglu_clamped": (
+        ms.Activation("swiglu", limit=1.5),
+        lambda g, u: g.clamp(max=1.5) * g.clamp(max=1.5).sigmoid() * u.clamp(-1.5, 1.5),
+    ),
+    "swiglu_oai": (
+        "swiglu_oai",
+        lambda g, u: g.clamp(max=7) * (1.702 * g.clamp(max=7)).sigmoid() * (u.clamp(-7, 7) + 1),
+    ),
+    "swiglu_oai_changed": (
+        ms.Activation("swiglu_oai", alpha=0.5, beta=-2),
+        lambda g, u: g * (0.5 * g).sigmoid() * (u - 2),
+    ),
+    "swiglu_step": (
+        ms.Activation("swiglu_step", limit=1.5),
+        lambda g, u: (g * g.sigmoid()).clamp(max=1.5) * u.clamp(-1.5, 1.5),
+    ),
+    "geglu": ("geglu", lambda g, u: gelu(g) * u),
+    "geglu_clamped": (
+        ms.Activation("geglu", limit=1.5, beta=1),
+        lambda g, u: gelu(g.clamp(max=1.5)) * (u.clamp(-1.5, 1.5) + 1),
+    ),
+    "geglu_tanh": ("geglu_tanh", lambda g, u: gelu(g, approximate="tanh") * u),
+    "relu2": ("relu2", lambda g, u: u.relu() ** 2),
+    "relu2_clamped": (ms.Activation("relu2", limit=1.5), lambda g, u: u.clamp(0, 1.5) ** 2),
+}
+
+
+def with_activation(case, name):
+    case = case.but(activation=ACTIVATIONS[name][0])
+    return case.but(gate=None, gate_bias=None) if "relu2" in name else case
+
+
+class TestActivations:
+    @pytest.mark.parametrize("name", ACTIVATIONS)
+    def test_follow_their_formulas_value_by_value(self, backend, name):
+        """A token holds g and then u, and FP16 keeps the two GeGLUs apart."""
+        activation, formula = ACTIVATIONS[name]
+        g, u = torch.meshgrid(torch.arange(-64, 64) / 4, torch.arange(-32, 32) / 2 + 0.25, indexing="ij")
+        select = torch.eye(128, dtype=torch.float16)[None]
+        weights = {
+            "gate": None if "relu2" in name else select[:, :64],
+            "up": select[:, 64:],
+            "down": select[..., :64],
+        }
+        batch = Batch(
+            torch.cat([g, u], dim=1).half(), torch.zeros(128, 1, dtype=torch.int32), torch.ones(128, 1)
+        )
+        expected = formula(g.double(), u.double())
+        reference = _reference.moe(*batch, **weights, activation=activation)[:, :64]
+        torch.testing.assert_close(reference, expected, rtol=1e-5, atol=1e-9)
+        # One rounding to bfloat16 and two to float16. Near zero, the two GeGLUs differ by 4e-4 u.
+        errors = (backend.run(weights, batch, activation=activation)[:, :64] - expected).abs()
+        assert (~(errors <= 5e-3 * expected.abs() + 1e-4 * u.abs().clamp(min=1))).nonzero().tolist() == []
+
+    @pytest.mark.parametrize(
+        "name", ["swiglu_clamped", "swiglu_oai", "swiglu_step", "geglu_clamped", "relu2_clamped"]
+    )
+    @for_tokens(5, 300)
+    @for_pairings([Pairing("mxfp4"), Pairing("fp8_block", "fp8_block")])
+    def test_clamp_after_scales_and_biases(self, backend, pairing, num_tokens, name):
+        case = moe_case(pairing, num_tokens, biases=True)
+        case = with_activation(case.but(x=case.inputs[0] * (8 if name == "swiglu_oai" else 2)), name)
+        case.check_on(backend)
+
+    @for_pairings([*SAMPLE, Pairing("nvfp4")])
+    def test_the_clamp_is_reached(self, backend, pairing):
+        """A gate of 20 and an up of -30, which without the limit would give -600."""
+        means = {"gate": 20, "up": -30, "down": 1}
+        weights = {
+            name: in_format(torch.full((1, 128, 128), mean / 128), pairing.format)
+            for name, mean in means.items()
+        }
+        batch = Batch(
+            torch.ones(3, 128, dtype=pairing.dtype), torch.zeros(3, 1, dtype=torch.int32), torch.ones(3, 1)
+        )
+        y = backend.run(
+            weights,
+            batch,
+            activation=ms.Activation("swiglu", limit=10),
+            input_format=pairing.input_format,
+            input_scales=(1 / 6, 100 / 6) if pairing.input_format == "nvfp4" else None,
+        )
+        # E4M3 under a power of two has only 96 and 104.
+        assert y.unique().tolist() == [-96 if pairing.input_format == "mxfp8" else -100]
+
+    @for_tokens(5, 600)
+    @for_pairings(SAMPLE)
+    def test_without_a_gate(self, backend, pairing, num_tokens):
+        with_activation(moe_case(pairing, num_tokens, biases=True), "relu2").check_on(backend)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["gate_bias", "up_bias", "down_bias"])
+def test_one_bias_alone(backend, name, dtype):
+    plain, biased = (moe_case(Pairing("mxfp4"), 5, biases=biases) for biases in (False, True))
+    case = plain.but(**{name: biased.arguments[name].to(dtype)})
+    assert _reference.relative_l2(case.expected, plain.expected) > 0.1
+    case.check_on(backend)
+
+
+class TestExpertMap:
+    MAP = torch.tensor([-1, 4, -1, 0, 2, -1, -1, 3, 1, -1, 4], dtype=torch.int32)
+
+    def global_ids(self, num_tokens):
+        """With some beyond either end of the map."""
+        return (7 * torch.arange(2 * num_tokens) % (len(self.MAP) + 4) - 2).view(num_tokens, 2)
+
+    def local_ids(self, ids, expert_map):
+        return expert_map[ids % len(expert_map)].where((ids >= 0) & (ids < len(expert_map)), -1)
+
+    @for_tokens(1, 9, 600)
+    @for_pairings([Pairing("nvfp4"), Pairing("fp8_block", "fp8_block")])
+    def test_is_applied_to_the_ids(self, backend, pairing, num_tokens):
+        case, ids = moe_case(pairing, num_tokens, biases=True), self.global_ids(num_tokens)
+        mapped, local = case.routed(ids).but(expert_map=self.MAP), case.routed(self.local_ids(ids, self.MAP))
+        assert torch.equal(mapped.expected, local.expected)
+        mapped.check_on(backend)
+
+    @for_tokens(9, 600)
+    def test_may_be_rewritten_in_place_with_anything(self, backend, num_tokens):
+        case = moe_case(Pairing("nvfp4"), num_tokens).routed(self.global_ids(num_tokens))
+        moe, new_map = case.but(expert_map=self.MAP.long()).build(backend), self.MAP.flip(0)
+        new_map[[1, 4]] = torch.tensor([NUM_EXPERTS, -(2**31)], dtype=torch.int32)
+        moe.expert_map.copy_(new_map)
+        case.routed(self.local_ids(case.inputs[1], new_map)).check(moe(*case.inputs_on(backend.device)))
+
+    def test_is_a_buffer_and_no_parameter(self, device):
+        moe = ms.MoE(**moe_case(Pairing("nvfp4"), 1).arguments, expert_map=self.MAP).to(device)
+        assert [name for name, _ in moe.named_parameters()] == ["packed"]
+        assert [(name, buffer.device) for name, buffer in moe.named_buffers()] == [("expert_map", device)]
+        assert_same_bits(moe.expert_map, self.MAP)
+
+
+@for_tokens(3, 200, 1100)
+@for_pairings([Pairing("nvfp4"), Pairing("fp8_block", "fp8_block"), Pairing("fp16")])
+def test_a_sum_in_any_order(backend, pairing, num_tokens):
+    case = moe_case(pairing, num_tokens)
+    ids = case.inputs[1].clone()
+    ids[1], ids[::3, 0] = -1, -1
+    case = case.routed(ids)
+    case.check_on(backend, deterministic=False)
+    x, *routing = case.inputs_on(backend.device)
+    case.check(case.build(backend, deterministic=False)(x, *routing, out=x))
+
+
+@for_tokens(3, 600)
+@for_pairings([Pairing("nvfp4", "nvfp4"), Pairing("fp8_channel", "fp8_channel"), Pairing("bf16")])
+def test_on_few_sms(gpu_backend, pairing, num_tokens):
+    moe_case(pairing, num_tokens).check_on(gpu_backend, max_sms=2)
+
+
+@for_tokens(2, 600)
+@for_pairings([Pairing("nvfp4", "nvfp4"), Pairing("fp8_channel", "fp8_channel")])
+def test_no_slot_names_an_expert(backend, pairing, num_tokens):
+    case = moe_case(pairing, num_tokens, biases=True)
+    assert case.routed(torch.full_like(case.inputs[1], -1)).run(backend).count_nonzero() == 0
+
+
+class TestTensorParallelism:
+    @for_tokens(1, 130)
+    @for_sizes((256, 352), (256, 96))
+    @for_pairings([Pairing("mxfp4", "mxfp4"), Pairing("mxfp8"), Pairing("fp8_block", "fp8_block_ue8m0")])
+    def test_sizes_that_it_leaves(self, backend, pairing, size, num_tokens):
+        moe_case(pairing, num_tokens, size).check_on(backend)
+
+    @for_tokens(1, 130)
+    @for_sizes((208, 176), (256, 80))
+    @for_pairings([Pairing("nvfp4", "nvfp4"), Pairing("fp8_channel"), Pairing("bf16")])
+    def test_sizes_that_only_some_formats_take(self, backend, pairing, size, num_tokens):
+        moe_case(pairing, num_tokens, size).check_on(backend)
+
+    @for_pairings([Pairing("fp8_block"), Pairing("fp8_block", "fp8_block")])
+    def test_four_shards_cut_on_fp8_blocks_add_up(self, backend, pairing):
+        case = moe_case(pairing, 9, Size(256, 768))
+
+        def shard(name, first_block, num_blocks):
+            q, axis = case.arguments[name], 2 if name == "down" else 1
+            data = q.data.narrow(axis, 128 * first_block, 128 * num_blocks)
+            return replaced(q, data=data, scales=q.scales.narrow(axis, first_block, num_blocks))
+
+        shards = (
+            case.but(**{name: shard(name, *blocks) for name in ("gate", "up", "down")})
+            for blocks in ((0, 2), (2, 2), (4, 1), (5, 1))
+        )
+        case.check(sum(rank.run(backend).float() for rank in shards).bfloat16())
