@@ -60,6 +60,11 @@ class Pool {
     spare_[device_idx].insert(spare_[device_idx].end(), fresh.begin(), fresh.end());
   }
 
+  bool has_spare(int device_idx) {
+    const std::scoped_lock lock(mutex_);
+    return !spare_[device_idx].empty();
+  }
+
   struct Loan {
     Counters* counters;  // Null if the pool must grow first.
     bool is_new;
@@ -99,7 +104,9 @@ void take_back_with(cudaGraph_t graph, const Owner& owner) {
 
 }  // namespace
 
-void reserve_counters(int device_idx) { Pool::instance().grow(device_idx); }
+void reserve_counters(int device_idx) {
+  if (!Pool::instance().has_spare(device_idx)) Pool::instance().grow(device_idx);
+}
 
 Counters* counters_for(int device_idx, cudaStream_t stream) {
   Owner owner{.device_idx = device_idx};

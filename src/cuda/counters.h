@@ -13,13 +13,13 @@ namespace moesaic::gpu {
 // therefore cannot live in lent scratch. Each has a cache line, so that polling one delays no other.
 struct Counters {
   alignas(128) unsigned num_claimed;
-  alignas(128) int num_finished;
+  alignas(128) int launch;  // Task::after_launch_count is of this.
   alignas(128) int num_departed;
-  // The FC1 tiles finished, where no route task is there to clear those of the workspace.
+  // Those of the groups, where no route task is there to clear those of the workspace.
   alignas(128) std::array<int, kMaxBlockSortPairs> groups;
 };
 
-// Sets aside the current device's first counters.
+// Sets aside counters on the current device, unless some are spare.
 void reserve_counters(int device_idx);
 
 // Counters that no launch running at the same time as this stream's can have. Each stream has its own,

@@ -1,74 +1,150 @@
 #include "cuda/layer.h"
 
-#include <algorithm>
 #include <array>
 #include <cstdint>
-#include <mutex>
-#include <set>
 
+#include "common/integers.h"
 #include "cuda/counters.h"
 #include "cuda/kernels/layer.h"
+#include "cuda/launch.h"
 #include "cuda/runtime.h"
+#include "cuda/tensor_map.h"
 
 namespace moesaic::gpu {
 namespace {
 
-// Whether rows of 16-bit numbers can be read and written 16 bytes at a time.
-bool is_in_vectors(const StridedMatrix& matrix) {
-  constexpr int64_t kVectorElements = 8, kMaxRowStride = INT32_MAX;  // The loader's row_bytes has 32 bits.
-  return reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0 && matrix.column_stride == 1 &&
-         matrix.row_stride % kVectorElements == 0 && matrix.row_stride >= 0 &&
-         matrix.row_stride <= kMaxRowStride;
+// Whether `width` 16-bit numbers of each row can be read and written `count` at a time.
+bool is_in_runs_of(int count, const StridedMatrix& matrix, int width) {
+  constexpr int64_t kMaxRowStride = INT32_MAX;  // Rows::row_bytes has 32 bits.
+  return reinterpret_cast<uintptr_t>(matrix.data) % (sizeof(uint16_t) * count) == 0 &&
+         matrix.column_stride == 1 && width % count == 0 && matrix.row_stride % count == 0 &&
+         matrix.row_stride >= 0 && matrix.row_stride <= kMaxRowStride;
+}
+
+Rows rows_of(const StridedMatrix& matrix) {
+  return {static_cast<std::byte*>(matrix.data), static_cast<uint32_t>(matrix.row_stride * 2)};
+}
+
+DType operand_type(Packing packing) { return packing == Packing::kFp16 ? DType::kFp16 : DType::kBf16; }
+
+Store store_of(DType dtype) { return dtype == DType::kFp16 ? Store::kFp16 : Store::kBf16; }
+
+GemmInput input_from(const LayerParams& params, const OperandBuffers& buffers, int k) {
+  // FC1's tiles write 16-bit rows only as far as the end of their last 16 bytes.
+  const bool is_fp8 = params.spec.layout.atom.packing == Packing::kFp8ForFp8;
+  return {.values = params.rows(buffers.values),
+          .scales = params.rows(buffers.scales),
+          .valid_bytes = is_fp8 ? buffers.values.row_bytes : 2 * k,
+          .is_by_token = false,
+          .is_batch = false};
+}
+
+GemmInput fc1_input(const LayerParams& params) {
+  const ExpertLayout& layout = params.spec.layout;
+  GemmInput input = input_from(params, params.plan.workspace.staged, layout.hidden);
+  input.is_by_token = !layout.is_linear() && !(params.is_staged && params.plan.stages_rows);
+  if (!params.is_staged) input.values = rows_of(params.call.x), input.is_batch = true;
+  return input;
+}
+
+GemmOutput output_to(const LayerParams& params, Buffer buffer, Store store, bool activates) {
+  return {.rows = params.rows(buffer),
+          .k_part_bytes = 0,
+          .store = store,
+          .activates = activates,
+          .is_batch = false};
+}
+
+GemmOutput fc1_output(const LayerParams& params) {
+  const ExpertLayout& layout = params.spec.layout;
+  const WorkspaceLayout& workspace = params.plan.workspace;
+  if (params.plan.group_finish_tasks > 0) return output_to(params, workspace.activations, Store::kFp32, true);
+  if (!layout.is_linear()) {
+    return output_to(params, workspace.intermediate.values, store_of(operand_type(layout.atom.packing)),
+                     true);
+  }
+  if (params.plan.k_parts > 1) {
+    const Buffer token_parts{workspace.partials.offset, workspace.partials.row_bytes * params.plan.k_parts};
+    GemmOutput output = output_to(params, token_parts, Store::kFp32, false);
+    output.k_part_bytes = workspace.partials.row_bytes;
+    return output;
+  }
+  const bool is_in_pairs = is_in_runs_of(2, params.call.out, layout.intermediate);
+  return {.rows = rows_of(params.call.out),
+          .k_part_bytes = 0,
+          .store = is_in_pairs ? store_of(params.spec.dtype) : Store::kStridedOut,
+          .activates = false,
+          .is_batch = true};
+}
+
+CUtensorMap weight_map(const LayerParams& params, const GemmLayout& gemm) {
+  const ExpertLayout& layout = params.spec.layout;
+  const int box_rows = tile_rules(params.plan.engine, layout.atom.packing).strip_multiple * kStripRows;
+  if (layout.borrows_matrix()) {
+    const StridedMatrix& matrix = params.call.matrix;
+    const int64_t row_bytes = round_up<int64_t>(2 * (gemm.num_rows > 1 ? matrix.row_stride : gemm.k), 16);
+    return swizzled_tensor_map({matrix.data, 1, gemm.num_rows, gemm.k, row_bytes * gemm.num_rows, row_bytes},
+                               box_rows);
+  }
+  return swizzled_tensor_map({params.call.packed + gemm.atoms_offset, layout.num_experts, gemm.num_rows,
+                              gemm.k, layout.expert_bytes, gemm.row_bytes},
+                             box_rows);
+}
+
+LayerParams params_for(const LayerSpec& spec, const LaunchPlan& plan, const LayerCall& call) {
+  constexpr int kVectorElements = 8;
+  const ExpertLayout& layout = spec.layout;
+  LayerParams params{};
+  params.call = call, params.spec = spec, params.plan = plan;
+  params.is_x_in_vectors =
+      !call.has_quantized_tokens() && is_in_runs_of(kVectorElements, call.x, layout.hidden);
+  params.is_out_in_vectors = is_in_runs_of(kVectorElements, call.out, layout.output_columns());
+  params.is_staged = spec.input_format != InputFormat::kNone || !params.is_x_in_vectors ||
+                     spec.dtype != operand_type(layout.atom.packing);
+  if (call.has_quantized_tokens()) params.plan.stages_rows = false;  // They have one rounding for all.
+
+  params.gemms[0] = {layout.fc1, fc1_input(params), fc1_output(params)};
+  params.gemms[1] = {layout.fc2, input_from(params, plan.workspace.intermediate, layout.intermediate),
+                     output_to(params, plan.workspace.partials, Store::kBf16, false)};
+  if (layout.atom.is_row_major) params.weight_maps[0] = weight_map(params, layout.fc1);
+  if (layout.atom.is_row_major && !layout.is_linear()) params.weight_maps[1] = weight_map(params, layout.fc2);
+  return params;
 }
 
 }  // namespace
 
-void prepare_layer(int device_idx) {
-  static std::mutex mutex;
-  static std::set<int> prepared;
-  const std::scoped_lock lock(mutex);
-  if (prepared.contains(device_idx)) return;
-
+void prepare_layer(const LayerSpec& spec, int device_idx) {
   const DeviceGuard guard(device_idx);
   int shared_bytes = 0;
   check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device_idx),
         "ask for the size of shared memory");
-  for (const LayerKernel& kernel : layer_kernels()) {
+  for (const Engine engine : {Engine::kMma, Engine::kWgmma}) {
     // This also loads the kernel, which CUDA would otherwise leave to the first launch.
-    check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+    check(cudaFuncSetAttribute(layer_kernel(spec.layout.atom.packing, engine),
+                               cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
           "load the layer kernel (was moesaic built for this GPU?)");
   }
   reserve_counters(device_idx);
-  prepared.insert(device_idx);
 }
 
-void run_moe(const ExpertLayout& layout, const LaunchPlan& plan, const MoeCall& call, int device_idx,
-             Stream stream) {
+void run_layer(const LayerSpec& spec, const LaunchPlan& plan, const LayerCall& call, int device_idx,
+               Stream stream) {
   const DeviceGuard guard(device_idx);
-  auto* const cuda_stream = static_cast<cudaStream_t>(stream);
-  LayerParams params{.call = call,
-                     .layout = layout,
-                     .plan = plan,
-                     .counters = counters_for(device_idx, cuda_stream),
-                     .group_counters = nullptr,
-                     .stages_tokens = !is_in_vectors(call.x),
-                     .is_out_in_vectors = is_in_vectors(call.out)};
-  params.group_counters = plan.sorts_in_every_block ? params.counters->groups.data()
-                                                    : params.workspace<int>(plan.workspace.group_counters);
-
-  // Dealt tasks may wait for any block, so all must be resident at once.
-  cudaLaunchAttribute cooperative{};
-  cooperative.id = cudaLaunchAttributeCooperative;
-  cooperative.val.cooperative = plan.deals_tasks ? 1 : 0;
-  const cudaLaunchConfig_t config{.gridDim = dim3(plan.num_blocks),
-                                  .blockDim = dim3(kNumLayerThreads),
-                                  .dynamicSmemBytes = static_cast<size_t>(plan.shared_bytes()),
-                                  .stream = cuda_stream,
-                                  .attrs = &cooperative,
-                                  .numAttrs = 1};
+  LayerParams params = params_for(spec, plan, call);
+  const bool has_waits = !spec.layout.is_linear() || params.is_staged || plan.k_parts > 1;
+  if (has_waits || !plan.deals_tasks) {
+    params.counters = counters_for(device_idx, static_cast<cudaStream_t>(stream));
+    params.group_counters = plan.sorting == Sorting::kByTasks
+                                ? params.workspace<int>(plan.workspace.group_counters)
+                                : params.counters->groups.data();
+  }
   std::array<void*, 1> arguments{&params};
-  const void* function = std::ranges::find(layer_kernels(), plan.engine, &LayerKernel::engine)->function;
-  check(cudaLaunchKernelExC(&config, function, arguments.data()), "launch the layer");
+  launch(layer_kernel(spec.layout.atom.packing, plan.engine),
+         {.num_blocks = plan.num_blocks,
+          .num_threads = kNumLayerThreads,
+          .shared_bytes = plan.shared_bytes(),
+          .is_cooperative = has_waits && plan.deals_tasks},  // A dealt task may wait for any block.
+         stream, arguments.data(), "launch the layer");
 }
 
 }  // namespace moesaic::gpu

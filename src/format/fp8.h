@@ -24,6 +24,12 @@ struct Fp8 : E4m3Codes {
     AtomCodes codes;
     AtomScales scales;
   };
+
+  // All that a code is multiplied by in BF16 is 2^kCodeShift, which takes no storing.
+  struct LaneScales {};
+  static constexpr uint32_t unpack_scales(LaneScales /*none*/, int /*step*/) {
+    return (127 + kCodeShift) * 0x00800080;
+  }
 };
 
 // For FP8 tokens, on the FP8 tensor cores. An atom has 128 of K, and its codes are as they were:

@@ -91,6 +91,7 @@ struct ExpertLayout {
   int64_t expert_bytes;
 
   [[nodiscard]] constexpr bool is_linear() const { return kind == LayerKind::kLinear; }
+  [[nodiscard]] constexpr int output_columns() const { return is_linear() ? intermediate : hidden; }
   // A 16-bit linear layer's matrix stays a tensor of its own, which cuBLAS and embeddings can share.
   [[nodiscard]] constexpr bool borrows_matrix() const { return is_linear() && atom.is_row_major; }
 };

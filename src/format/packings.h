@@ -30,6 +30,10 @@ constexpr bool has_atom_scales(Packing packing) {
   return packing == Packing::kFp8 || packing == Packing::kFp8ForFp8;
 }
 
+constexpr bool takes_rounded_inputs(Packing packing) {
+  return !is_row_major(packing) && packing != Packing::kFp8;
+}
+
 // Returns visit.operator()<the policy type>().
 template <class Visitor>
 constexpr decltype(auto) with_packing(Packing packing, Visitor visit) {
@@ -47,7 +51,7 @@ constexpr decltype(auto) with_packing(Packing packing, Visitor visit) {
 constexpr AtomShape atom_shape(Packing packing) {
   return {.packing = packing,
           .k = packing == Packing::kFp8ForFp8 ? kFp8AtomK : kAtomK,
-          .bytes = with_packing(packing, []<class Weights> { return int{sizeof(typename Weights::Atom)}; }),
+          .bytes = with_packing(packing, [&]<class Weights> { return int{sizeof(typename Weights::Atom)}; }),
           .is_row_major = is_row_major(packing)};
 }
 

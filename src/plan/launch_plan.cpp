@@ -47,10 +47,11 @@ int choose_num_stages(const TileRules& rules, int num_pairs, bool is_short, cons
 
 // Blocks share a linear layer's K if some would otherwise have no tile.
 int choose_k_parts(const TileRules& rules, const GemmLayout& gemm, int64_t num_tokens, int num_blocks) {
-  constexpr int kMaxParts = 4, kMinPartAtoms = 8;
+  constexpr int kMinPartAtoms = 8;
   const int tile_strips = rules.splits_k ? 1 : kNumMathWarps;
   const int64_t num_tiles = ceil_div(num_tokens, rules.max_tokens) * ceil_div(gemm.num_strips, tile_strips);
-  return std::max(1, std::min({static_cast<int>(num_blocks / num_tiles), gemm.num_atoms / kMinPartAtoms, kMaxParts}));
+  return std::max(
+      1, std::min({static_cast<int>(num_blocks / num_tiles), gemm.num_atoms / kMinPartAtoms, kMaxKParts}));
 }
 
 // The rows of a group, under even routing.
@@ -61,7 +62,8 @@ int typical_group_rows(const TileRules& rules, int num_pairs, int num_experts) {
 
 }  // namespace
 
-LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu, const PlanOptions& options) {
+LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu,
+                       const PlanOptions& options) {
   constexpr int64_t kLineBytes = 128;
   constexpr int kFinishTaskItems = 4 * kNumMathWarps;
   const ExpertLayout& layout = spec.layout;
@@ -74,10 +76,12 @@ LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu
   const auto chunk_tokens = static_cast<int>(ceil_div(num_tokens, ceil_div(num_tokens, capacity)));
   const int num_pairs = chunk_tokens * static_cast<int>(batch.top_k);
   const bool is_small = chunk_tokens == num_tokens && num_pairs <= kMaxBlockSortPairs;
-  const Sorting sorting = layout.is_linear() ? Sorting::kNone : is_small ? Sorting::kInEveryBlock : Sorting::kByTasks;
+  const Sorting sorting = layout.is_linear() ? Sorting::kNone
+                          : is_small         ? Sorting::kInEveryBlock
+                                             : Sorting::kByTasks;
 
-  const int64_t expert_atoms =
-      int64_t{layout.fc1.num_strips} * layout.fc1.num_atoms + int64_t{layout.fc2.num_strips} * layout.fc2.num_atoms;
+  const int64_t expert_atoms = int64_t{layout.fc1.num_strips} * layout.fc1.num_atoms +
+                               int64_t{layout.fc2.num_strips} * layout.fc2.num_atoms;
   const int64_t weight_bytes = std::min(num_pairs, layout.num_experts) * expert_atoms * layout.atom.bytes;
   const bool is_short = is_small && engine == Engine::kMma && weight_bytes <= kMaxSmallStageBytes;
   const int num_stages = choose_num_stages(rules, num_pairs, is_short, gpu);
@@ -87,10 +91,10 @@ LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu
   const auto rounded_items = [&](int width) {
     return spec.input_format == InputFormat::kFp8Channel ? 1 : ceil_div(width, kSegmentColumns);
   };
-  const int sum_columns = !layout.is_linear() ? layout.hidden : k_parts > 1 ? layout.intermediate : 0;
+  const int sum_columns = !layout.is_linear() || k_parts > 1 ? layout.output_columns() : 0;
   const bool has_finish = !layout.is_linear() && spec.input_format != InputFormat::kNone;
-  const int group_segments =
-      typical_group_rows(rules, num_pairs, layout.num_experts) * ceil_div(layout.intermediate, kSegmentColumns);
+  const int group_segments = typical_group_rows(rules, num_pairs, layout.num_experts) *
+                             ceil_div(layout.intermediate, kSegmentColumns);
 
   return {.engine = engine,
           .sorting = sorting,
@@ -100,8 +104,9 @@ LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu
           .num_stages = num_stages,
           .stage_bytes = stage_bytes_for(num_stages, gpu),
           .chunk_tokens = chunk_tokens,
-          .prefetch_bytes =
-              sorting == Sorting::kInEveryBlock ? static_cast<int>(prefetch_bytes / kLineBytes * kLineBytes) : 0,
+          .prefetch_bytes = sorting == Sorting::kInEveryBlock
+                                ? static_cast<int>(prefetch_bytes / kLineBytes * kLineBytes)
+                                : 0,
           .k_parts = k_parts,
           .group_finish_tasks = has_finish ? ceil_div(group_segments, kFinishTaskItems) : 0,
           .row_items = {.stage = rounded_items(layout.hidden),
@@ -117,9 +122,10 @@ Plan summarize(const LaunchPlan& plan, const LayerSpec& spec, Batch batch) {
   const int group_rows = typical_group_rows(rules, num_pairs, layout.num_experts);
   const int group_tiles = tiles_per_group(rules, layout.fc1.num_strips,
                                           ceil_div(num_pairs, group_rows) * plan.k_parts, plan.num_blocks);
-  const TileSize tile{.num_strips = round_up(ceil_div(layout.fc1.num_strips, group_tiles), rules.strip_multiple),
-                      .num_tokens = group_rows,
-                      .num_atoms = ceil_div(layout.fc1.num_atoms, plan.k_parts)};
+  const TileSize tile{
+      .num_strips = round_up(ceil_div(layout.fc1.num_strips, group_tiles), rules.strip_multiple),
+      .num_tokens = group_rows,
+      .num_atoms = ceil_div(layout.fc1.num_atoms, plan.k_parts)};
   return {.engine = plan.engine,
           .tile = {.weight_rows = tile.num_strips * kStripRows,
                    .tokens = round_up(group_rows, kOctetTokens),

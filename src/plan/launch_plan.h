@@ -15,6 +15,8 @@ constexpr int kMaxTopK = kWarpLanes;  // The sum gives each slot a lane.
 
 constexpr int kMaxBlockSortPairs = 1024;
 
+constexpr int kMaxKParts = 4;
+
 constexpr int kMaxStages = 8;
 constexpr int kStageAlignment = 1024;     // Eight rows of tokens: the period of their swizzle.
 constexpr int kControlBytes = 19 * 1024;  // The shared memory before the stages.

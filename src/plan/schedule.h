@@ -50,7 +50,8 @@ struct ScheduleStart {
 template <TileRules kRules>
 class Schedule {
  public:
-  constexpr Schedule(const ExpertLayout& layout, const LaunchPlan& plan, CountedChunk chunk, ScheduleStart start)
+  constexpr Schedule(const ExpertLayout& layout, const LaunchPlan& plan, CountedChunk chunk,
+                     ScheduleStart start)
       : layout_(layout),
         plan_(plan),
         chunk_(chunk),
@@ -143,13 +144,14 @@ class Schedule {
     const int kind_idx = idx - (is_fc1 ? stage_end_ : is_fc2 ? finish_end_ : fc1_end_);
     const int num_parts = is_fc1 ? fc1_group_tiles_ : is_fc2 ? fc2_group_tiles_ : plan_.group_finish_tasks;
     const int group_idx = quotient(kind_idx, num_parts);
-    const Place place =
-        layout_.is_linear() ? place_in_bands(kind_idx) : Place{group_idx, 0, kind_idx - group_idx * num_parts};
+    const Place place = layout_.is_linear() ? place_in_bands(kind_idx)
+                                            : Place{group_idx, 0, kind_idx - group_idx * num_parts};
 
     const ExpertRoutes expert = layout_.is_linear()
                                     ? ExpertRoutes{0, {0, chunk_.num_rows}, {0, chunk_.num_groups}}
                                     : find_expert(place.group_idx);
-    const Span rows = even_part(expert.rows.count, expert.groups.count, place.group_idx - expert.groups.first);
+    const Span rows =
+        even_part(expert.rows.count, expert.groups.count, place.group_idx - expert.groups.first);
     Task task{.kind = kind,
               .signal = signal_of(kind),
               .is_only_group = expert.groups.count == 1,

@@ -69,7 +69,7 @@ struct StageShape {
 
   [[nodiscard]] constexpr int token_atom_bytes() const { return token_rows * kTokenAtomBytes; }
   [[nodiscard]] constexpr int scale_atom_bytes() const {
-    return std::max(token_rows, kOctetTokens) * int{sizeof(float)};
+    return round_up(token_rows, kOctetTokens) * int{sizeof(float)};
   }
   [[nodiscard]] constexpr int weights_offset() const { return atoms * token_atom_bytes(); }
   [[nodiscard]] constexpr int scales_offset(const TileRules& rules, int num_strips) const {

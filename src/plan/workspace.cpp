@@ -26,7 +26,8 @@ WorkspaceLayout lay_out(const LayerSpec& spec, Batch chunk, int64_t split_bytes)
     return Buffer{take(num_rows * row_bytes), row_bytes};
   };
   const auto operands = [&](int64_t num_rows, int k) {
-    if (layout.atom.packing != Packing::kFp8ForFp8) return OperandBuffers{buffer(num_rows, k, k16BitBytes), {}};
+    if (layout.atom.packing != Packing::kFp8ForFp8)
+      return OperandBuffers{buffer(num_rows, k, k16BitBytes), {}};
     const int scale_bytes = ceil_div(k, kFp8AtomK) * kFloatBytes;
     return OperandBuffers{buffer(num_rows, k, 1), {take(num_rows * scale_bytes), scale_bytes}};
   };
@@ -54,8 +55,8 @@ int64_t max_chunk_tokens(const LayerSpec& spec, int64_t top_k) {
   constexpr int64_t kSampleTokens = 16;
   const int64_t token_bytes = ceil_div(lay_out(spec, {kSampleTokens, top_k}, 0).bytes, kSampleTokens);
   const int64_t token_items = ceil_div(spec.layout.hidden, kSegmentColumns) * (stages_rows(spec) ? top_k : 1);
-  return std::min(
-      {kMaxChunkPairs / top_k, (kMaxWorkspaceBytes - kFixedBytes) / token_bytes, kMaxQuotientValue / token_items});
+  return std::min({kMaxChunkPairs / top_k, (kMaxWorkspaceBytes - kFixedBytes) / token_bytes,
+                   kMaxQuotientValue / token_items});
 }
 
 WorkspaceLayout lay_out_workspace(const LayerSpec& spec, Batch chunk, int num_blocks) {

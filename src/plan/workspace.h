@@ -24,9 +24,9 @@ struct OperandBuffers {
 };
 
 struct WorkspaceLayout {
-  int group_counters = 0;  // int [group]
-  int token_of_row = 0;    // uint16 [row]
-  int row_of_pair = 0;     // uint16 [token][slot]
+  int group_counters = 0;         // int [group]
+  int token_of_row = 0;           // uint16 [row]
+  int row_of_pair = 0;            // uint16 [token][slot]
   OperandBuffers staged{};        // x, by token or by row.
   Buffer activations{};           // FP32 [row][I], if they are yet to be rounded.
   OperandBuffers intermediate{};  // [row][I]

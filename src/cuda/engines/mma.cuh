@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 
 #include "cuda/engines/operands.cuh"
 #include "cuda/ptx/warp.cuh"
@@ -10,29 +11,32 @@
 namespace moesaic::gpu {
 
 struct MmaEngine {
-  static constexpr TileRules kRules = kMmaRules;
+  static constexpr Engine kEngine = Engine::kMma;
   static constexpr bool kIsCompiled = true;
 
-  template <class Format, int kOctets>
-  static __device__ void multiply(const StageOperands<Format>& stage, float* sums) {
+  template <class Weights, int kOctets>
+  static __device__ void multiply(const StageOperands<Weights>& stage, float* sums) {
+    constexpr bool kSumsApart = has_atom_scales(Weights::kPacking);
     // A stage with fewer than eight tokens has no more rows than that, so the last is read again.
-    const int row = std::min(stage.lane % kOctetTokens, stage.shape.token_rows - 1);
-    const int vector_idx = stage.lane / kOctetTokens;
+    const int offset = swizzled_offset(std::min(stage.lane & 7, stage.shape.token_rows - 1), stage.lane >> 3);
 #pragma unroll 1
     for (int atom = stage.first_atom; atom < stage.end_atom; atom += stage.shape.k_split) {
-      const LaneWeights<Format> weights(stage.weights[atom], stage.lane);
+      const LaneWeights<Weights> weights(stage.atom(atom), stage.lane);
       const std::byte* tokens = stage.tokens + atom * stage.shape.token_atom_bytes();
+      std::array<float, kOctets * kOctetSums> atom_sums{};
+      float* into = kSumsApart ? atom_sums.data() : sums;
 #pragma unroll
       for (int step = 0; step < kAtomSteps; step += 2) {
-        const Fragment first = weights.decode(step), second = weights.decode(step + 1);
-        const std::byte* vector = tokens + token_vector_offset(row, 2 * step + vector_idx);
+        const Fragment first = weights.fragment(step), second = weights.fragment(step + 1);
+        const std::byte* vector = tokens + (offset ^ step * kStepBytes);
 #pragma unroll
         for (int octet = 0; octet < kOctets; ++octet) {
           const Fragment b = ptx::load_matrices(vector + octet * kOctetTokens * kTokenAtomBytes);
-          ptx::mma_bf16(sums + octet * kOctetSums, first, b[0], b[1]);
-          ptx::mma_bf16(sums + octet * kOctetSums, second, b[2], b[3]);
+          ptx::mma<kOperandOf<Weights>>(into + octet * kOctetSums, first, b[0], b[1]);
+          ptx::mma<kOperandOf<Weights>>(into + octet * kOctetSums, second, b[2], b[3]);
         }
       }
+      if constexpr (kSumsApart) stage.template add_scaled<kOctets>(sums, atom_sums.data(), atom);
     }
   }
 };

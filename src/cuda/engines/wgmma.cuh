@@ -12,41 +12,50 @@
 namespace moesaic::gpu {
 
 struct WgmmaEngine {
-  static constexpr TileRules kRules = kWgmmaRules;
+  static constexpr Engine kEngine = Engine::kWgmma;
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   static constexpr bool kIsCompiled = true;
 #else
   static constexpr bool kIsCompiled = false;
 #endif
 
-  template <class Format, int kOctets>
-  static __device__ void multiply(const StageOperands<Format>& stage, float* sums) {
-    constexpr int kWidth = kOctets * kOctetTokens;
-    constexpr int kBatch = kOctets > 12 ? 1 : 2;  // Steps decoded at a time: as many as the registers allow.
+  template <class Weights, int kOctets>
+  static __device__ void multiply(const StageOperands<Weights>& stage, float* sums) {
+    constexpr bool kSumsApart = has_atom_scales(Weights::kPacking);
+    constexpr int kWidth = kOctets * kOctetTokens, kNumSums = kOctets * kOctetSums;
+    // Steps decoded at a time: as many as the registers allow.
+    constexpr int kBatch = kNumSums * (kSumsApart ? 2 : 1) > 48 ? 1 : 2;
     ptx::fence_async_proxy();  // The tokens came by ordinary copies, and wgmma reads by the async proxy.
     ptx::SwizzledRows tokens(stage.tokens);
     __builtin_assume(stage.end_atom > 0);
 #pragma unroll 1
     for (int atom = 0; atom < stage.end_atom; ++atom, tokens.advance(kWidth * kTokenAtomBytes)) {
-      const LaneWeights<Format> weights(stage.weights[atom], stage.lane);
+      const LaneWeights<Weights> weights(stage.atom(atom), stage.lane);
+      std::array<float, kNumSums> atom_sums{};
+      float* into = kSumsApart ? atom_sums.data() : sums;
 #pragma unroll
       for (int first = 0; first < kAtomSteps; first += kBatch) {
         std::array<Fragment, kBatch> fragments;
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
-          fragments[i] = weights.decode(first + i);
+          fragments[i] = weights.fragment(first + i);
           ptx::pin_registers<4>(fragments[i].data());
         }
         ptx::wgmma_fence();
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
-          ptx::wgmma_bf16<kWidth>(sums, fragments[i], tokens.descriptor((first + i) * kStepK * 2));
+          ptx::wgmma<kOperandOf<Weights>, kWidth>(into, fragments[i],
+                                                  tokens.descriptor((first + i) * kStepBytes));
         }
         ptx::wgmma_commit();
         ptx::wgmma_wait<0>();
       }
+      if constexpr (kSumsApart) {
+        ptx::pin_registers<kNumSums>(into);
+        stage.template add_scaled<kOctets>(sums, into, atom);
+      }
     }
-    ptx::pin_registers<kOctets * kOctetSums>(sums);
+    ptx::pin_registers<kNumSums>(sums);
   }
 };
 

@@ -1,8 +1,11 @@
 // The layer kernel, as its launcher sees it.
 #pragma once
 
+#include <cuda.h>
+
+#include <array>
+#include <cstddef>
 #include <cstdint>
-#include <span>
 
 #include "common/call.h"
 #include "cuda/counters.h"
@@ -16,33 +19,67 @@ constexpr int kNumTokenWarps = 2;
 constexpr int kNumLayerWarps = kNumMathWarps + kNumTokenWarps + 2;  // And the scheduler and the publisher.
 constexpr int kNumLayerThreads = kNumLayerWarps * kWarpLanes;
 
+struct Rows {
+  std::byte* data = nullptr;
+  uint32_t row_bytes = 0;
+
+  [[nodiscard]] constexpr std::byte* row(uint32_t row_idx) const {
+    return data + uint64_t{row_idx} * row_bytes;
+  }
+};
+
+// Where a GEMM's tokens come from.
+struct GemmInput {
+  Rows values, scales;
+  int valid_bytes;   // Of a row. Beyond them, zeros are supplied.
+  bool is_by_token;  // And not by row.
+  bool is_batch;     // Its rows are those of the whole batch, and not of one chunk.
+};
+
+enum class Store : uint8_t { kBf16, kFp16, kFp32, kStridedOut };
+
+// Where a GEMM's results go.
+struct GemmOutput {
+  Rows rows;
+  int k_part_bytes;
+  Store store;
+  bool activates;
+  bool is_batch;
+};
+
+struct Gemm {
+  GemmLayout layout;
+  GemmInput input;
+  GemmOutput output;
+};
+
 struct LayerParams {
-  MoeCall call;
-  ExpertLayout layout;
+  LayerCall call;
+  LayerSpec spec;
   LaunchPlan plan;
-  Counters* counters;
+  std::array<Gemm, 2> gemms;
+  Counters* counters;  // Null if no task waits for another, and none is claimed.
   int* group_counters;
-  bool stages_tokens;  // x cannot be read in 16-byte vectors.
-  bool is_out_in_vectors;
+  bool is_staged;
+  bool is_x_in_vectors, is_out_in_vectors;  // Their rows can be read or written 16 bytes at a time.
+  std::array<CUtensorMap, 2> weight_maps;   // Of row-major weights.
+
+  static constexpr int gemm_idx(TaskKind kind) { return kind == TaskKind::kFc1 ? 0 : 1; }
+  [[nodiscard]] constexpr const Gemm& gemm(TaskKind kind) const { return gemms[gemm_idx(kind)]; }
 
   template <class Element>
-  [[nodiscard]] constexpr Element* workspace(int64_t offset) const {
+  [[nodiscard]] constexpr Element* workspace(int offset) const {
     return static_cast<Element*>(static_cast<void*>(call.workspace + offset));
   }
-  [[nodiscard]] constexpr const GemmLayout& gemm(TaskKind kind) const {
-    return kind == TaskKind::kFc1 ? layout.fc1 : layout.fc2;
+  [[nodiscard]] constexpr Rows rows(Buffer buffer) const {
+    return {call.workspace + buffer.offset, static_cast<uint32_t>(buffer.row_bytes)};
   }
   [[nodiscard]] constexpr const std::byte* expert(int expert_idx) const {
-    return call.packed + expert_idx * layout.expert_bytes;
+    return call.packed + expert_idx * spec.layout.expert_bytes;
   }
 };
 
-struct LayerKernel {
-  Engine engine;
-  const void* function;
-};
-
-// Every instantiation.
-std::span<const LayerKernel> layer_kernels();
+// The kernel of a packing and an engine. Every pair has one.
+const void* layer_kernel(Packing packing, Engine engine);
 
 }  // namespace moesaic::gpu

@@ -30,11 +30,11 @@ constexpr int kNumTaskSlots = 8;
 // A task's barriers, in the order in which they complete.
 struct TaskSlot {
   Task task;
-  alignas(16) std::array<RowScales, 2> scales;  // Of FC1 and FC2. They come with a tile's first stage.
-  ptx::Barrier posted;                          // By the scheduler.
-  ptx::Barrier ready;                           // By a token loader: all that it depends on has finished.
-  ptx::Barrier done;                            // By the math warps and the token loaders.
-  ptx::Barrier vacant;                          // By the publisher.
+  std::array<GemmScales, 2> scales;  // Of FC1 and FC2. They come with a tile's first stage.
+  ptx::Barrier posted;               // By the scheduler.
+  ptx::Barrier ready;                // By a token loader: all that it depends on has finished.
+  ptx::Barrier done;                 // By the math warps and the token loaders.
+  ptx::Barrier vacant;               // By the publisher.
 };
 
 struct StageBarriers {
@@ -58,8 +58,9 @@ struct Block {
       std::array<uint32_t, kNumMathWarps> warp_totals;
       std::array<uint16_t, kMaxBlockSortPairs> pair_of_row;
     } routing;
-    std::array<float4, kNumMathThreads> split_sums;
+    std::array<float4, kNumMathThreads - kWarpLanes> split_sums;
   };
+  alignas(8) std::array<std::array<float, 2 * kStripRows>, kNumMathWarps> row_terms;  // Scales, then biases.
 
   __device__ std::byte* stage(const LaunchPlan& plan, int stage_idx) {
     return reinterpret_cast<std::byte*>(this) + kControlBytes + stage_idx * plan.stage_bytes;
@@ -111,24 +112,23 @@ __device__ inline void arrive_as_warp(ptx::Barrier& barrier) {
   if (ptx::lane_idx() == 0) barrier.arrive();
 }
 
-__device__ inline bool is_in_last_chunk(const LayerParams& params, const Task& task) {
-  return task.chunk.end() == params.call.num_tokens;
-}
-// There are no more sums than blocks, so in the last chunk a block that has one need claim no other.
-__device__ inline bool is_last_task(const LayerParams& params, const Task& task) {
-  return task.kind >= TaskKind::kSum && is_in_last_chunk(params, task);
+// For the scheduler, which alone could hand that slot out again.
+__device__ inline void wait_until_previous_is_done(Block& block, const Cursor& queue) {
+  const bool is_first = queue.idx() == 0;
+  block.slots[(is_first ? kNumTaskSlots : queue.idx()) - 1].done.wait(is_first ? queue.previous_parity()
+                                                                               : queue.parity());
 }
 
-// Visits the block's tasks, for a math warp or a token loader. Each chunk's last is a kEndOfChunk.
+// Visits the block's tasks, for a math warp or a token loader.
 template <class Visitor>
-__device__ void for_each_task(const LayerParams& params, Block& block, Visitor visit) {
+__device__ void for_each_task(Block& block, Visitor visit) {
   Cursor queue;
 #pragma unroll 1
   for (bool is_over = false; !is_over; queue.advance(kNumTaskSlots)) {
     TaskSlot& slot = block.slots[queue.idx()];
     slot.posted.wait(queue.parity());
     visit(slot, queue.parity());
-    is_over = is_last_task(params, slot.task);
+    is_over = slot.task.is_last;
     arrive_as_warp(slot.done);
   }
 }

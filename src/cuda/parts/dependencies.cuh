@@ -1,7 +1,6 @@
 // All that passes between blocks: waiting for tasks, publishing them, and clearing the counters.
 #pragma once
 
-#include <algorithm>
 #include <cuda/atomic>
 
 #include "cuda/parts/block.cuh"
@@ -13,44 +12,42 @@ using Counter = cuda::atomic_ref<int, cuda::thread_scope_device>;
 // Both waits are the token loaders'. They end, since they are for earlier tasks, which running blocks
 // have claimed (plan/schedule.h).
 
-// One thread polls, and barriers pass on what it has acquired. `num_finished` is the count last seen.
-__device__ inline void wait_for_earlier_kinds(const LayerParams& params, TaskSlot& slot, int& num_finished) {
+// This comes second, since the first covers the route task that clears the group's counter.
+__device__ inline void wait_for_group(const LayerParams& params, const Task& task) {
+  const Counter count(params.group_counters[task.group_idx]);
+  const int wanted = task.after_group_count;
+  while (count.load(cuda::memory_order_acquire) < wanted) {
+  }
+}
+
+// One thread polls, and barriers pass on what it has acquired. `launch_count` is the count last seen.
+// FC2 waits for its group later, when all else has been done.
+__device__ inline void wait_until_ready(const LayerParams& params, TaskSlot& slot, int& launch_count) {
   if (ptx::thread_idx() == kFirstTokenWarp * kWarpLanes) {
-    while (num_finished < slot.task.after_finished) {
-      num_finished = Counter(params.counters->num_finished).load(cuda::memory_order_acquire);
+    while (launch_count < slot.task.after_launch_count) {
+      launch_count = Counter(params.counters->launch).load(cuda::memory_order_acquire);
     }
+    if (slot.task.kind == TaskKind::kFinish) wait_for_group(params, slot.task);
     slot.ready.arrive();
   }
   __syncwarp();
   TokenBarrier::sync();
 }
 
-// This comes second, since the first covers the route task that clears the group's counter.
-__device__ inline void wait_for_fc1(const LayerParams& params, const Task& task) {
-  const Counter num_finished(params.group_counters[task.group_idx]);
-  const int num_tiles = task.after_group_tiles;
-  while (num_finished.load(cuda::memory_order_acquire) < num_tiles) {
-  }
-}
-
 // A release waits for the block's stores to reach L2, so it has a warp of its own, and the math warps
 // go straight on to their next task.
 __device__ inline void publish_tasks(const LayerParams& params, Block& block) {
   if (ptx::lane_idx() != 0) return;
-  Cursor queue;
 #pragma unroll 1
-  for (;; queue.advance(kNumTaskSlots)) {
+  for (Cursor queue;; queue.advance(kNumTaskSlots)) {
     TaskSlot& slot = block.slots[queue.idx()];
     slot.done.wait(queue.parity());
     const Task task = slot.task;
     slot.vacant.arrive();
-    // Nothing waits for the last sums, so they must not count: the counters may be clear by now.
-    if (is_last_task(params, task)) return;
-    if (task.kind == TaskKind::kFc1) {
-      ptx::add_release(&params.group_counters[task.group_idx], 1);
-    } else if (task.kind != TaskKind::kEndOfChunk) {
-      ptx::add_release(&params.counters->num_finished, 1);
-    }
+    if (task.is_last) return;
+    if (task.signal == Signal::kNone) continue;
+    ptx::add_release(
+        task.signal == Signal::kGroup ? &params.group_counters[task.group_idx] : &params.counters->launch, 1);
   }
 }
 
@@ -58,15 +55,16 @@ __device__ inline void publish_tasks(const LayerParams& params, Block& block) {
 // Whatever was published has been waited for by some block, so once all have left, nothing touches the
 // counters again.
 __device__ inline void clear_counters_if_last(const LayerParams& params) {
-  if (ptx::warp_idx() != kFirstTokenWarp) return;
+  if (ptx::warp_idx() != kFirstTokenWarp || params.counters == nullptr) return;
   Counters& counters = *params.counters;
   const int lane = ptx::lane_idx();
   const int num_departed =
       lane == 0 ? Counter(counters.num_departed).fetch_add(1, cuda::memory_order_acq_rel) + 1 : 0;
   if (ptx::uniform(num_departed) < params.plan.num_blocks) return;
   __syncwarp();
-  if (lane == 0) counters.num_claimed = 0, counters.num_finished = 0, counters.num_departed = 0;
-  const int max_groups = params.plan.sorts_in_every_block ? params.call.num_tokens * params.call.top_k : 0;
+  if (lane == 0) counters.num_claimed = 0, counters.launch = 0, counters.num_departed = 0;
+  const int max_groups =
+      params.plan.sorting == Sorting::kInEveryBlock ? params.call.num_tokens * params.call.top_k : 0;
 #pragma unroll 1
   for (int group = lane; group < max_groups; group += kWarpLanes) counters.groups[group] = 0;
 }

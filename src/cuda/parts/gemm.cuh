@@ -8,16 +8,20 @@
 #include "common/integers.h"
 #include "cuda/engines/operands.cuh"
 #include "cuda/parts/block.cuh"
-#include "cuda/parts/finish.cuh"
+#include "cuda/parts/epilogue.cuh"
+#include "cuda/parts/split_k.cuh"
 
 namespace moesaic::gpu {
+
+template <class Weights, class Engine>
+constexpr TileRules kRulesOf = tile_rules(Engine::kEngine, Weights::kPacking);
 
 // Visits each of a tile's stages once it is full, with the number of atoms in it, and then frees it.
 template <class Visitor>
 __device__ void for_each_stage(const LayerParams& params, Block& block, const Task& task, Cursor& ring,
                                Visitor visit) {
   const int stage_atoms = ptx::uniform(task.stage.atoms);
-  int atoms_left = ptx::uniform(params.gemm(task.kind).num_atoms);
+  int atoms_left = ptx::uniform(task.atoms.count);
 #pragma unroll 1
   do {
     auto& [full, empty] = block.stages[ring.idx()];
@@ -42,43 +46,53 @@ __device__ void with_width(int num_octets, Visitor visit) {
 }
 
 // The main loop is all that is compiled for each width.
-template <class Format, class Engine, int kMinOctets, int kMaxOctets>
+template <class Weights, class Engine, int kMinOctets, int kMaxOctets, int kBatchOctets>
 __device__ void multiply_within(const LayerParams& params, Block& block, const TaskSlot& slot, Cursor& ring,
                                 WarpShare share, int num_octets) {
-  using Atom = typename Format::Atom;
+  using Atom = typename Weights::Atom;
+  constexpr TileRules kRules = kRulesOf<Weights, Engine>;
+  constexpr bool kIsRowMajor = is_row_major(Weights::kPacking);
   const Task& task = slot.task;
   const StageShape shape = task.stage;
-  const int lane = ptx::lane_idx(), weights_offset = shape.weights_offset(share.strip_idx, sizeof(Atom));
+  const int lane = ptx::lane_idx(), num_strips = task.span.count;
+  const int strip_offset =
+      shape.weights_offset() + share.strip_idx * (kIsRowMajor ? 1 : shape.atoms) * kRules.atom_bytes;
   std::array<float, kMaxOctets * kOctetSums> sums{};
   with_width<kMinOctets, kMaxOctets>(num_octets, [&]<int kOctets> {
     for_each_stage(params, block, task, ring, [&](const std::byte* stage, int num_atoms) {
-      const StageOperands<Format> operands{.weights = reinterpret_cast<const Atom*>(stage + weights_offset),
-                                           .tokens = stage,
-                                           .first_atom = share.k_part,
-                                           .end_atom = num_atoms,
-                                           .shape = shape,
-                                           .lane = lane};
-      Engine::template multiply<Format, kOctets>(operands, sums.data());
+      const StageOperands<Weights> operands{.tokens = stage,
+                                            .token_scales = stage + shape.scales_offset(kRules, num_strips),
+                                            .weights = reinterpret_cast<const Atom*>(stage + strip_offset),
+                                            .atom_stride = kIsRowMajor ? num_strips : 1,
+                                            .first_atom = share.k_part,
+                                            .end_atom = num_atoms,
+                                            .shape = shape,
+                                            .lane = lane};
+      Engine::template multiply<Weights, kOctets>(operands, sums.data());
     });
   });
-  if constexpr (Engine::kRules.splits_k) join_k_parts(block, task, share, sums);
-  if (share.k_part == 0) finish_strip<Format>(params, slot, share.strip_idx, sums);
+  if constexpr (kRules.splits_k) join_k_parts(block, task, share, sums);
+  if (share.k_part == 0) store_strip<kBatchOctets>(params, block, slot, Weights::kDecodeFactor, sums);
 }
 
 // Narrow tiles are over so soon that clearing and passing a wide tile's accumulators would show.
-template <class Format, class Engine>
+template <class Weights, class Engine>
 __device__ void multiply_tile(const LayerParams& params, Block& block, const TaskSlot& slot, Cursor& ring) {
-  constexpr int kMaxOctets = Engine::kRules.max_tokens / kOctetTokens, kMaxNarrowOctets = kMaxOctets / 4;
-  const WarpShare share = share_of<Engine::kRules>(slot.task, ptx::warp_idx());
-  const int num_octets = ptx::uniform(ceil_div<unsigned>(slot.task.stage.token_rows, kOctetTokens));
+  constexpr TileRules kRules = kRulesOf<Weights, Engine>;
+  constexpr int kMaxOctets = kRules.max_tokens / kOctetTokens, kNarrow = kMaxOctets > 8 ? 4 : 2;
+  const WarpShare share = share_of<kRules>(slot.task, ptx::warp_idx());
   if (!ptx::uniform(share.has_work)) {
     for_each_stage(params, block, slot.task, ring, [](const std::byte*, int) {});
-    if constexpr (Engine::kRules.splits_k) sit_out_join(slot.task);
-  } else if (num_octets <= kMaxNarrowOctets) {
-    multiply_within<Format, Engine, 1, kMaxNarrowOctets>(params, block, slot, ring, share, num_octets);
+    if constexpr (kRules.splits_k) sit_out_join(slot.task);
+    return;
+  }
+  if (share.k_part == 0) fetch_row_terms(params, block, slot.task);
+  const auto num_octets = ptx::uniform(ceil_div<unsigned>(slot.task.stage.token_rows, kOctetTokens));
+  if (num_octets <= kNarrow) {
+    multiply_within<Weights, Engine, 1, kNarrow, kNarrow>(params, block, slot, ring, share, num_octets);
   } else {
-    multiply_within<Format, Engine, kMaxNarrowOctets + 1, kMaxOctets>(params, block, slot, ring, share,
-                                                                      num_octets);
+    multiply_within<Weights, Engine, kNarrow + 1, kMaxOctets, kNarrow>(params, block, slot, ring, share,
+                                                                       num_octets);
   }
 }
 

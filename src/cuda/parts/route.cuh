@@ -24,7 +24,8 @@ struct Routes {
 };
 
 __device__ inline Routes routes_of(const LayerParams& params, Block& block) {
-  if (params.plan.sorts_in_every_block) return {block.token_of_row.data(), block.row_of_pair.data()};
+  if (params.plan.sorting == Sorting::kInEveryBlock)
+    return {block.token_of_row.data(), block.row_of_pair.data()};
   return {params.workspace<uint16_t>(params.plan.workspace.token_of_row),
           params.workspace<uint16_t>(params.plan.workspace.row_of_pair)};
 }
@@ -41,11 +42,15 @@ __device__ inline const uint32_t* id_address(const StridedMatrix& ids, int token
          id_words(ids) * (token * ids.row_stride + slot * ids.column_stride);
 }
 __device__ inline uint2 load_id(const StridedMatrix& ids, const uint32_t* address) {
-  return {__ldg(address), id_words(ids) == 2 ? __ldg(address + 1) : 0};
+  return {address[0], id_words(ids) == 2 ? address[1] : 0};
 }
 __device__ inline int expert_of(const LayerParams& params, uint2 id) {
-  return id.y == 0 && id.x < static_cast<uint32_t>(params.layout.num_experts) ? static_cast<int>(id.x)
-                                                                              : kNoExpert;
+  if (id.y != 0) return kNoExpert;
+  if (params.call.expert_map != nullptr) {
+    if (id.x >= static_cast<uint32_t>(params.call.num_mapped_ids)) return kNoExpert;
+    id.x = params.call.expert_map[id.x];
+  }
+  return id.x < static_cast<uint32_t>(params.spec.layout.num_experts) ? static_cast<int>(id.x) : kNoExpert;
 }
 
 // Visits this thread's pairs, with kBatch loads in flight. A thread keeps to one slot, so it divides
@@ -120,14 +125,25 @@ __device__ void count_pairs(const LayerParams& params, Block& block, Span chunk)
   CountedBarrier::arrive();
 }
 
-// The expert that a group belongs to. A warp finds it in two steps of 32.
-__device__ inline ExpertRoutes find_expert(const Block& block, int group_idx) {
+// The last expert whose start `has_begun`. A warp finds it in two steps of 32.
+template <class Predicate>
+__device__ int last_expert(const Block& block, Predicate has_begun) {
   static_assert(kMaxExperts == kWarpLanes * kWarpLanes);
-  const auto last_begun = [&](int first_expert, int stride) {
-    const bool has_begun = block.starts[first_expert + ptx::lane_idx() * stride].group <= group_idx;
-    return first_expert + (__popc(__ballot_sync(ptx::kAllLanes, has_begun)) - 1) * stride;
+  const auto search = [&](int first_expert, int stride) {
+    const uint32_t begun =
+        __ballot_sync(ptx::kAllLanes, has_begun(block.starts[first_expert + ptx::lane_idx() * stride]));
+    return first_expert + (__popc(begun) - 1) * stride;
   };
-  const int expert_idx = last_begun(last_begun(0, kWarpLanes), 1);
+  return search(search(0, kWarpLanes), 1);
+}
+
+__device__ inline int expert_of_row(const Block& block, int row) {
+  return last_expert(block, [&](const ExpertStart& start) { return start.row <= row; });
+}
+
+__device__ inline ExpertRoutes expert_of_group(const Block& block, int group_idx) {
+  const int expert_idx =
+      last_expert(block, [&](const ExpertStart& start) { return start.group <= group_idx; });
   const ExpertStart start = block.starts[expert_idx], end = block.starts[expert_idx + 1];
   return {expert_idx, {start.row, end.row - start.row}, {start.group, end.group - start.group}};
 }

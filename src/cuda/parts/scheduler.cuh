@@ -1,12 +1,9 @@
-// The scheduler warp: claims tasks, posts them to the other roles, and streams their weights.
-// It never waits for data, only for room.
+// The scheduler warp: claims tasks, and posts them to the other roles.
 #pragma once
-
-#include <algorithm>
 
 #include "cuda/parts/block.cuh"
 #include "cuda/parts/route.cuh"
-#include "cuda/ptx/copy.cuh"
+#include "cuda/parts/weight_loader.cuh"
 #include "plan/schedule.h"
 
 namespace moesaic::gpu {
@@ -33,74 +30,57 @@ class Claim {
   int task_idx_;
 };
 
-// Lane i copies strip i, unless a stage holds all of K: then the strips are one run of bytes. The next
-// task is claimed only with the last stage, so that it goes to the block that will be free first.
-template <class Format>
-__device__ void stream_weights(const LayerParams& params, Block& block, const Task& task, TaskSlot& slot,
-                               Cursor& ring, Claim& claim) {
-  constexpr int kAtomBytes = sizeof(typename Format::Atom);
-  const GemmLayout& gemm = params.gemm(task.kind);
-  const int lane = ptx::lane_idx(), stage_atoms = task.stage.atoms;
-  const bool is_one_run = stage_atoms == gemm.num_atoms;
-  if (is_one_run) claim.ask_for_next();
-  const std::byte* expert = params.expert(task.expert_idx);
-  const std::byte* strip = expert + gemm.atom_offset(task.span.first + lane, 0, kAtomBytes);
-  const ptx::L2Policy policy = ptx::l2_policy(task.is_only_group);
-#pragma unroll 1
-  for (int atom = 0; atom < gemm.num_atoms; atom += stage_atoms, ring.advance(params.plan.num_stages)) {
-    const int atoms_left = gemm.num_atoms - atom;
-    const int strip_bytes = std::min(stage_atoms, atoms_left) * kAtomBytes;
-    const int weight_bytes = task.span.count * strip_bytes, scale_bytes = atom == 0 ? sizeof(slot.scales) : 0;
-    auto& [full, empty] = block.stages[ring.idx()];
-    empty.wait(ring.previous_parity());
-    if (!is_one_run && atoms_left <= stage_atoms) claim.ask_for_next();
-    if (lane == 0) full.arrive_expecting(weight_bytes + scale_bytes);
-    __syncwarp();
-    if (lane == 0 && atom == 0)
-      ptx::copy_bulk(&slot.scales, expert, scale_bytes, full, ptx::l2_policy(false));
-    if (lane < (is_one_run ? 1 : task.span.count)) {
-      ptx::copy_bulk(block.stage(params.plan, ring.idx()) + task.stage.weights_offset(lane, kAtomBytes),
-                     strip + atom * kAtomBytes, is_one_run ? weight_bytes : strip_bytes, full, policy);
-    }
-  }
+template <TileRules kRules>
+__device__ CountedChunk wait_for_count(const LayerParams& params, const Block& block, Span tokens) {
+  CountedChunk chunk{.tokens = tokens,
+                     .is_last = tokens.end() == params.call.num_tokens,
+                     .is_staged = params.is_staged,
+                     .num_rows = tokens.count,
+                     .num_groups = ceil_div(tokens.count, kRules.max_tokens)};
+  if (params.plan.sorting == Sorting::kNone) return chunk;
+  CountedBarrier::sync();
+  chunk.num_rows = block.starts[kMaxExperts].row, chunk.num_groups = block.starts[kMaxExperts].group;
+  return chunk;
 }
 
-template <class Format, TileRules kRules>
+template <class Weights, TileRules kRules>
 __device__ void schedule_tasks(const LayerParams& params, Block& block) {
-  Cursor queue;
-  Cursor ring;
+  Cursor queue, ring;
   Claim claim(params);
   ScheduleStart start;
 #pragma unroll 1
-  for (Span chunk = chunk_from(0, params.call.num_tokens, params.plan); chunk.count > 0;
-       chunk = chunk_from(chunk.end(), params.call.num_tokens, params.plan)) {
-    CountedBarrier::sync();
-    const Schedule<kRules> schedule(params.layout, params.plan, chunk, block.starts[kMaxExperts].group,
-                                    params.stages_tokens, start);
-    start = schedule.next_start();
+  for (int first_token = 0;; first_token += params.plan.chunk_tokens) {
+    const Span tokens = chunk_from(first_token, params.call.num_tokens, params.plan);
+    const Schedule<kRules> schedule(params.spec.layout, params.plan,
+                                    wait_for_count<kRules>(params, block, tokens), start);
     // While weights stream, a trip to L2 takes ten times as long, so route tasks get to finish first.
-    bool awaits_routes = !params.plan.sorts_in_every_block;
+    bool awaits_routes = params.plan.sorting == Sorting::kByTasks;
+    bool follows_tile = true;
 #pragma unroll 1
     for (bool is_over = false; !is_over; queue.advance(kNumTaskSlots)) {
-      const Task task = schedule.task(claim.task_idx(), [&](int group) { return find_expert(block, group); });
+      const Task task =
+          schedule.task(claim.task_idx(), [&](int group) { return expert_of_group(block, group); });
       TaskSlot& slot = block.slots[queue.idx()];
       slot.vacant.wait(queue.previous_parity());
       if (ptx::lane_idx() == 0) {
         slot.task = task;
         slot.posted.arrive();
       }
-      if (is_last_task(params, task)) return;
+      if (task.is_last) return;
       is_over = task.kind == TaskKind::kEndOfChunk;  // The claim then stands, for a later chunk.
       if (is_tile(task.kind)) {
         if (awaits_routes) slot.ready.wait(queue.parity());
         awaits_routes = false;
-        stream_weights<Format>(params, block, task, slot, ring, claim);
+        // Claimed this late, a task goes to the block that will be free first.
+        stream_weights<Weights, kRules>(params, block, task, slot, ring, [&] { claim.ask_for_next(); });
       } else if (!is_over) {
-        // No stage holds these back, so the first blocks to get here would claim all the sums.
-        if (task.kind == TaskKind::kSum) slot.ready.wait(queue.parity());
+        // No stage holds these back, so the first blocks to get here would claim them all.
+        if (!follows_tile && !params.plan.deals_tasks) wait_until_previous_is_done(block, queue);
         claim.ask_for_next();
       }
+      follows_tile = is_tile(task.kind);
     }
+    start = schedule.next_start();
   }
 }
 

@@ -1,53 +1,18 @@
-// The sum task: weighs a token's partial rows and adds them in FP32, in slot order.
-// An item is 256 columns of one token, and a warp takes one at a time.
+// The sum task. For experts it weighs a token's partial rows and adds them in slot order; for a linear
+// layer it adds the parts of K in order. Both are in FP32. A warp takes one segment of a token at a time.
 #pragma once
-
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
 
 #include <array>
 #include <cstdint>
 
 #include "common/integers.h"
 #include "cuda/parts/block.cuh"
-#include "cuda/parts/rounding.cuh"
+#include "cuda/parts/columns.cuh"
 #include "cuda/parts/route.cuh"
 
 namespace moesaic::gpu {
 
-constexpr int kLaneColumns = kSumItemColumns / kWarpLanes;
-using LaneSums = std::array<float, kLaneColumns>;
-
-__device__ inline float routing_weight(const StridedMatrix& weights, int token, int slot) {
-  if (weights.dtype == DType::kFp32) return weights.at<float>(token, slot);
-  const uint16_t bits = weights.at<uint16_t>(token, slot);
-  return weights.dtype == DType::kBf16 ? widen_bf16(bits).x : __half2float(__ushort_as_half(bits));
-}
-
-__device__ inline void add_weighted(LaneSums& sums, float weight, uint4 partial) {
-  const std::array<uint32_t, 4> words{partial.x, partial.y, partial.z, partial.w};
-#pragma unroll
-  for (int i = 0; i < kLaneColumns / 2; ++i) {
-    const float2 pair = widen_bf16(words[i]);
-    sums[2 * i] = fmaf(weight, pair.x, sums[2 * i]);
-    sums[2 * i + 1] = fmaf(weight, pair.y, sums[2 * i + 1]);
-  }
-}
-
-__device__ inline void store_output(const LayerParams& params, int token, int column, const LaneSums& sums) {
-  const StridedMatrix& out = params.call.out;
-  if (params.is_out_in_vectors) {
-    reinterpret_cast<uint4&>(out.at<uint16_t>(token, column)) = {
-        round_to_bf16(sums[0], sums[1]), round_to_bf16(sums[2], sums[3]), round_to_bf16(sums[4], sums[5]),
-        round_to_bf16(sums[6], sums[7])};
-  } else {
-#pragma unroll
-    for (int i = 0; i < kLaneColumns; ++i)
-      out.at<__nv_bfloat16>(token, column + i) = __float2bfloat16_rn(sums[i]);
-  }
-}
-
-// Where an item lies, and, in lane j, the row and the weight of its token's slot j.
+// Where the lane's columns lie, and, in lane j, the row and the weight of the token's slot j.
 struct SumItem {
   int token, column;
   int row;
@@ -56,52 +21,95 @@ struct SumItem {
 
 __device__ inline SumItem look_up(const LayerParams& params, Block& block, Span chunk, int item_idx) {
   const int top_k = params.call.top_k, lane = ptx::lane_idx();
-  const int token_items = ceil_div(params.layout.hidden, kSumItemColumns),
-            token = quotient(item_idx, token_items);
-  const int column = (item_idx - token * token_items) * kSumItemColumns + lane * kLaneColumns;
-  if (lane >= top_k) return {token, column, kNoRow, 0};
+  const int token = quotient(item_idx, params.plan.row_items.sum);
+  const int column = (item_idx - token * params.plan.row_items.sum) * kSegmentColumns + lane * kLaneColumns;
+  if (lane >= top_k || params.spec.layout.is_linear()) return {token, column, kNoRow, 0};
   return {token, column, routes_of(params, block).row_of_pair[token * top_k + lane],
-          routing_weight(params.call.topk_weights, chunk.first + token, lane)};
+          load_float(params.call.topk_weights, chunk.first + token, lane)};
+}
+
+__device__ inline void add_weighted(LaneColumns& sums, float weight, const LaneColumns& terms) {
+#pragma unroll
+  for (int i = 0; i < kLaneColumns; ++i) sums[i] = fmaf(weight, terms[i], sums[i]);
+}
+
+__device__ inline LaneColumns add_slots(const LayerParams& params, const SumItem& item) {
+  constexpr int kBatch = 10;  // Loads in flight: one trip to memory for a top-k up to this.
+  const int top_k = params.call.top_k;
+  const Rows partials{params.gemms[1].output.rows.data + 2 * item.column,
+                      params.gemms[1].output.rows.row_bytes};
+  const bool has_columns = item.column < params.spec.layout.hidden;
+  LaneColumns sums{};
+#pragma unroll 1
+  for (int first_slot = 0; first_slot < top_k; first_slot += kBatch) {
+    std::array<uint4, kBatch> batch{};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int row = __shfl_sync(ptx::kAllLanes, item.row, first_slot + i);
+      if (first_slot + i < top_k && row != kNoRow && has_columns) {
+        batch[i] = __ldcg(reinterpret_cast<const uint4*>(partials.row(row)));
+      }
+    }
+    // The weight of a slot that names no expert may be anything, NaN included.
+    const float live_weight = item.row == kNoRow ? 0 : item.weight;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const float weight = __shfl_sync(ptx::kAllLanes, live_weight, first_slot + i);
+      if (first_slot + i < top_k) add_weighted(sums, weight, widen_columns(batch[i], false));
+    }
+  }
+  return sums;
+}
+
+__device__ inline LaneColumns add_k_parts(const LayerParams& params, const SumItem& item) {
+  const GemmOutput& parts = params.gemms[0].output;
+  const std::byte* columns = parts.rows.row(item.token) + item.column * sizeof(float);
+  std::array<LaneColumns, kMaxKParts> loaded{};
+#pragma unroll
+  for (int part = 0; part < kMaxKParts; ++part) {
+    if (part < params.plan.k_parts && item.column < params.spec.layout.intermediate) {
+      loaded[part] = load_columns(columns + part * parts.k_part_bytes);
+    }
+  }
+  LaneColumns sums{};
+#pragma unroll
+  for (const LaneColumns& part : loaded) add_weighted(sums, 1, part);
+  return sums;
+}
+
+__device__ inline void store_output(const LayerParams& params, int token, int column,
+                                    const LaneColumns& sums) {
+  const StridedMatrix& out = params.call.out;
+  const int end_column = params.spec.layout.output_columns();
+  uint4 words = round_columns(sums, out.dtype == DType::kFp16);
+  if (params.is_out_in_vectors) {
+    if (column < end_column) reinterpret_cast<uint4&>(out.at<uint16_t>(token, column)) = words;
+    return;
+  }
+#pragma unroll 1
+  for (int i = column; i < std::min(column + kLaneColumns, end_column); ++i) {  // Each leaves from the front.
+    out.at<uint16_t>(token, i) = words.x;
+    words = {__funnelshift_r(words.x, words.y, 16), __funnelshift_r(words.y, words.z, 16),
+             __funnelshift_r(words.z, words.w, 16), words.w >> 16};
+  }
 }
 
 template <class Wait>
-__device__ void sum_slots(const LayerParams& params, Block& block, Span chunk, Span items,
-                          Wait wait_until_ready) {
-  constexpr int kBatch = 10;  // Loads in flight: one trip to memory for a top-k up to this.
-  const int hidden = params.layout.hidden, top_k = params.call.top_k;
-  const uint16_t* partials = params.workspace<uint16_t>(params.plan.workspace.partials);
+__device__ void sum(const LayerParams& params, Block& block, Span chunk, Span items, Wait wait_until_ready) {
   int item_idx = items.first + ptx::warp_idx();
   if (item_idx >= items.end()) return;
   // Each item is looked up one ahead: the first while FC2 finishes, if the block has its own routes.
-  if (!params.plan.sorts_in_every_block) wait_until_ready();
+  if (params.plan.sorting == Sorting::kByTasks) wait_until_ready();
   SumItem next = look_up(params, block, chunk, item_idx);
   wait_until_ready();
 #pragma unroll 1
   while (item_idx < items.end()) {
-    const auto [token, column, own_row, own_weight] = next;
+    const SumItem item = next;
     item_idx += kNumMathWarps;
     if (item_idx < items.end()) next = look_up(params, block, chunk, item_idx);
-
-    LaneSums sums{};
-#pragma unroll 1
-    for (int first_slot = 0; first_slot < top_k; first_slot += kBatch) {
-      std::array<uint4, kBatch> batch{};
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int row = __shfl_sync(ptx::kAllLanes, own_row, first_slot + i);
-        if (first_slot + i < top_k && row != kNoRow && column < hidden) {
-          batch[i] = __ldcg(reinterpret_cast<const uint4*>(partials + (row * hidden + column)));
-        }
-      }
-      // The weight of a slot that names no expert may be anything, NaN included.
-      const float live_weight = own_row == kNoRow ? 0 : own_weight;
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const float weight = __shfl_sync(ptx::kAllLanes, live_weight, first_slot + i);
-        if (first_slot + i < top_k) add_weighted(sums, weight, batch[i]);
-      }
-    }
-    if (column < hidden) store_output(params, chunk.first + token, column, sums);
+    const LaneColumns sums =
+        params.spec.layout.is_linear() ? add_k_parts(params, item) : add_slots(params, item);
+    store_output(params, chunk.first + item.token, item.column, sums);
   }
 }
 

@@ -1,5 +1,7 @@
-// Asynchronous copies from global to shared memory.
+// Moving data: asynchronous copies from global to shared memory, prefetches, and predicated stores.
 #pragma once
+
+#include <cuda.h>
 
 #include <cstdint>
 
@@ -30,6 +32,18 @@ __device__ inline void copy_bulk(void* to, const void* from, int bytes, Barrier&
       : "memory");
 }
 
+// The box of `map` that starts at `place`, whose x runs along the rows.
+__device__ inline void copy_box(void* to, const CUtensorMap& map, int3 place, Barrier& landed,
+                                L2Policy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cta.global.tile.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+      :
+      : "r"(shared_address(to)), "l"(&map), "r"(place.x), "r"(place.y), "r"(place.z),
+        "r"(shared_address(&landed)), "l"(static_cast<uint64_t>(policy))
+      : "memory");
+}
+
 // If `is_wanted`, copies 16 bytes past L1, or writes zeros without reading if `as_zeros`.
 __device__ inline void copy_16_bytes(void* to, const void* from, bool is_wanted, bool as_zeros) {
   asm volatile(
@@ -41,6 +55,19 @@ __device__ inline void copy_16_bytes(void* to, const void* from, bool is_wanted,
       : "r"(shared_address(to)), "l"(from), "r"(uint32_t{is_wanted}), "r"(uint32_t{as_zeros})
       : "memory");
 }
+
+__device__ inline void copy_4_bytes(void* to, const void* from, bool is_wanted) {
+  asm volatile(
+      "{ .reg .pred wanted;\n"
+      "  setp.ne.u32 wanted, %2, 0;\n"
+      "  @wanted cp.async.ca.shared.global [%0], [%1], 4; }"
+      :
+      : "r"(shared_address(to)), "l"(from), "r"(uint32_t{is_wanted})
+      : "memory");
+}
+
+// For this thread's copy_4_bytes() and copy_16_bytes().
+__device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 __device__ inline void prefetch_to_l2(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
@@ -54,6 +81,16 @@ __device__ inline void store_if(bool is_wanted, void* to, uint32_t word) {
       "  @wanted st.global.u32 [%0], %1; }"
       :
       : "l"(to), "r"(word), "r"(uint32_t{is_wanted})
+      : "memory");
+}
+
+__device__ inline void store_if(bool is_wanted, void* to, float2 pair) {
+  asm volatile(
+      "{ .reg .pred wanted;\n"
+      "  setp.ne.u32 wanted, %3, 0;\n"
+      "  @wanted st.global.v2.f32 [%0], {%1, %2}; }"
+      :
+      : "l"(to), "f"(pair.x), "f"(pair.y), "r"(uint32_t{is_wanted})
       : "memory");
 }
 

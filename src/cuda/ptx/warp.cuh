@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <cute/arch/mma_sm80.hpp>
+#include <cute/arch/mma_sm89.hpp>
+#include <tuple>
 
 #include "cuda/ptx/copy.cuh"
 #include "format/layout.h"
@@ -30,6 +32,17 @@ __device__ Value uniform(Value value) {
 
 __device__ inline int warp_idx() { return uniform(thread_idx() / kWarpLanes); }
 
+// True in one lane. Unlike a test of lane_idx(), this lets the compiler see that only one goes on.
+__device__ inline bool elect_one() {
+  uint32_t is_elected = 0;
+  asm volatile(
+      "{ .reg .pred elected;\n"
+      "  elect.sync _|elected, 0xFFFFFFFF;\n"
+      "  selp.u32 %0, 1, 0, elected; }"
+      : "=r"(is_elected));
+  return is_elected != 0;
+}
+
 // Four 8 x 8 matrices of 16-bit numbers. Lane l gives the address of row l % 8 of matrix l / 8.
 __device__ inline Fragment load_matrices(const void* row) {
   Fragment matrices;
@@ -47,10 +60,17 @@ __device__ inline uint32_t transpose_matrix(uint32_t pair) {
   return transposed;
 }
 
-// sums[0..3] += a (16 x 16) times b (16 x 8)
-__device__ inline void mma_bf16(float* sums, const Fragment& a, uint32_t b_low, uint32_t b_high) {
-  cute::SM80_16x8x16_F32BF16BF16F32_TN::fma(sums[0], sums[1], sums[2], sums[3], a[0], a[1], a[2], a[3], b_low,
-                                            b_high, sums[0], sums[1], sums[2], sums[3]);
+enum class Operand : uint8_t { kBf16, kFp16, kE4m3 };
+
+// sums[0..3] += a (16 rows) times b (8 columns), over 32 bytes of K.
+template <Operand kOperand>
+__device__ void mma(float* sums, const Fragment& a, uint32_t b_low, uint32_t b_high) {
+  using Instruction =
+      std::tuple_element_t<static_cast<int>(kOperand), std::tuple<cute::SM80_16x8x16_F32BF16BF16F32_TN,
+                                                                  cute::SM80_16x8x16_F32F16F16F32_TN,
+                                                                  cute::SM89_16x8x32_F32E4M3E4M3F32_TN>>;
+  Instruction::fma(sums[0], sums[1], sums[2], sums[3], a[0], a[1], a[2], a[3], b_low, b_high, sums[0],
+                   sums[1], sums[2], sums[3]);
 }
 
 template <int kNumRegisters>

@@ -5,9 +5,11 @@
 
 #include <cstdint>
 #include <cute/arch/mma_sm90.hpp>
+#include <tuple>
 #include <utility>
 
 #include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/warp.cuh"
 #include "format/layout.h"
 
 namespace moesaic::ptx {
@@ -28,12 +30,13 @@ class SwizzledRows {
   uint32_t address_;
 };
 
-// Starts sums[0 .. kN / 2) += a (64 x 16) times b (16 x kN).
-template <int kN>
-__device__ void wgmma_bf16(float* sums, const Fragment& a, uint64_t b_descriptor) {
-  using Shape = cute::Shape<cute::_64, cute::Int<kN>, cute::_16>;
-  using Instruction =
-      decltype(cute::SM90::GMMA::rs_op_selector<cute::bfloat16_t, cute::bfloat16_t, float, Shape>());
+// Starts sums[0 .. kN / 2) += a (64 rows) times b (kN columns), over 32 bytes of K.
+template <Operand kOperand, int kN>
+__device__ void wgmma(float* sums, const Fragment& a, uint64_t b_descriptor) {
+  using Element = std::tuple_element_t<static_cast<int>(kOperand),
+                                       std::tuple<cute::bfloat16_t, cute::half_t, cute::float_e4m3_t>>;
+  using Shape = cute::Shape<cute::_64, cute::Int<kN>, cute::Int<32 / sizeof(Element)>>;
+  using Instruction = decltype(cute::SM90::GMMA::rs_op_selector<Element, Element, float, Shape>());
   [&]<int... kIdx>(std::integer_sequence<int, kIdx...>) {
     Instruction::fma(a[0], a[1], a[2], a[3], b_descriptor, sums[kIdx]...);
   }(std::make_integer_sequence<int, kN / 2>{});

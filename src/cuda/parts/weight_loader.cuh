@@ -1,0 +1,84 @@
+// The scheduler warp's other job: streams a tile's weights into the ring of stages by bulk copy.
+// It never waits for data, only for room.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/parts/block.cuh"
+#include "cuda/ptx/copy.cuh"
+#include "format/packings.h"
+
+namespace moesaic::gpu {
+
+struct StageCopy {
+  std::byte* to;
+  Span atoms;
+  ptx::Barrier& landed;
+  ptx::L2Policy policy;
+};
+
+// A copy for each strip, unless the stage holds all of K: then the strips are one run of bytes.
+template <TileRules kRules>
+__device__ void copy_packed(const LayerParams& params, const Task& task, const StageCopy& copy) {
+  const GemmLayout& gemm = params.gemm(task.kind).layout;
+  const bool is_one_run = copy.atoms.count == gemm.num_atoms;
+  const int bytes = (is_one_run ? task.span.count : 1) * copy.atoms.count * kRules.atom_bytes;
+  const std::byte* from =
+      params.expert(task.expert_idx) + gemm.atom_offset(task.span.first, copy.atoms.first, kRules.atom_bytes);
+  std::byte* to = copy.to;
+#pragma unroll 1
+  for (int copies_left = is_one_run ? 1 : task.span.count; copies_left > 0; --copies_left) {
+    ptx::copy_bulk(to, from, bytes, copy.landed, copy.policy);
+    to += task.stage.atoms * kRules.atom_bytes, from += gemm.num_atoms * kRules.atom_bytes;
+  }
+}
+
+template <TileRules kRules>
+__device__ void copy_row_major(const LayerParams& params, const Task& task, const StageCopy& copy) {
+  const CUtensorMap& map = params.weight_maps[LayerParams::gemm_idx(task.kind)];
+  std::byte* to = copy.to;
+#pragma unroll 1
+  for (int atom = copy.atoms.first; atom < copy.atoms.end(); ++atom) {
+#pragma unroll 1
+    for (int strip = task.span.first; strip < task.span.end(); strip += kRules.strip_multiple) {
+      ptx::copy_box(to, map, {atom * kAtomK, strip * kStripRows, task.expert_idx}, copy.landed, copy.policy);
+      to += kRules.strip_multiple * kRules.atom_bytes;
+    }
+  }
+}
+
+// Calls before_last_stage() once the ring has room for that stage, or at once if it is the only one.
+template <class Weights, TileRules kRules, class Action>
+__device__ void stream_weights(const LayerParams& params, Block& block, const Task& task, TaskSlot& slot,
+                               Cursor& ring, Action before_last_stage) {
+  const bool has_one_stage = task.stage.atoms == task.atoms.count;
+  if (has_one_stage) before_last_stage();
+  const ptx::L2Policy policy = ptx::l2_policy(task.is_only_group);
+#pragma unroll 1
+  for (int atom = task.atoms.first; atom < task.atoms.end(); atom += task.stage.atoms) {
+    auto& [full, empty] = block.stages[ring.idx()];
+    const StageCopy copy{.to = block.stage(params.plan, ring.idx()) + task.stage.weights_offset(),
+                         .atoms = {atom, std::min(task.stage.atoms, task.atoms.end() - atom)},
+                         .landed = full,
+                         .policy = policy};
+    empty.wait(ring.previous_parity());
+    if (!has_one_stage && copy.atoms.end() == task.atoms.end()) before_last_stage();
+    if (ptx::elect_one()) {
+      const int scale_bytes = atom == task.atoms.first ? sizeof(slot.scales) : 0;
+      full.arrive_expecting(task.span.count * copy.atoms.count * kRules.atom_bytes + scale_bytes);
+      if (scale_bytes > 0) {
+        ptx::copy_bulk(&slot.scales, params.expert(task.expert_idx), scale_bytes, full,
+                       ptx::l2_policy(false));
+      }
+      if constexpr (is_row_major(Weights::kPacking)) {
+        copy_row_major<kRules>(params, task, copy);
+      } else {
+        copy_packed<kRules>(params, task, copy);
+      }
+    }
+    __syncwarp();
+    ring.advance(params.plan.num_stages);
+  }
+}
+
+}  // namespace moesaic::gpu
