@@ -13,20 +13,16 @@ namespace {
 
 // Of the members that quantising writes.
 void check_results(const QuantizedArgument& result, const Argument& source, bool is_scale_given) {
-  const MatrixStack& stack = result.as_stack();
+  const Format format = result.as_stack().format;
   const std::span<const Argument> members = result.members();
   for (size_t idx = 0; idx < members.size() - (is_scale_given ? 1 : 0); ++idx) {
     members[idx].expect_writable();
     members[idx].expect_apart_from(source);
     for (const Argument& later : members.subspan(idx + 1)) members[idx].expect_apart_from(later);
   }
-  if (stack.format == Format::kFp8Block) members[1].expect_dtype({DType::kFp32, DType::kUint8});
-  if (stack.format == Format::kFp8Channel || stack.format == Format::kFp8Tensor) {
+  if (format == Format::kFp8Block) members[1].expect_dtype({DType::kFp32, DType::kUint8});
+  if (format == Format::kFp8Channel || format == Format::kFp8Tensor) {
     members[1].expect_dtype({DType::kFp32});
-  }
-  const bool shares_scale = stack.global_scales.is_present() && stack.global_scales.strides.matrix == 0;
-  if (shares_scale && stack.shape.matrix > 1 && !is_scale_given) {
-    members.back().expect_shape(result.shape().first(1), ": each matrix gets its own");
   }
 }
 

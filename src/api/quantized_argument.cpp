@@ -98,14 +98,15 @@ void QuantizedArgument::check_row_scales() {
   stack_.scales.strides.column = 0;
 }
 
-// Axes of size 1 may follow, and one value serves a whole stack.
+// Axes of size 1 may follow.
 StridedStack QuantizedArgument::one_for_each_matrix(const Argument& scales, const TensorView& view) const {
-  const auto is_one = [](int64_t size) { return size == 1; };
-  if (std::ranges::all_of(scales.shape(), is_one)) return {view.data, {}, view.dtype};
-  if (view.shape[0] != shape_[0] || !std::ranges::all_of(scales.shape().subspan(1), is_one)) {
-    scales.expect_shape(shape().first(shape().size() - 2), ": one for each matrix");
-  }
-  return {view.data, {view.strides[0], 0, 0}, view.dtype};
+  const std::span<const int64_t> sizes = scales.shape();
+  const bool fits = sizes.empty()
+                        ? shape_[0] == 1
+                        : sizes[0] == shape_[0] &&
+                              std::ranges::all_of(sizes.subspan(1), [](int64_t size) { return size == 1; });
+  if (!fits) scales.expect_shape(shape().first(shape().size() - 2), ": one for each matrix");
+  return {view.data, {sizes.empty() ? 0 : view.strides[0], 0, 0}, view.dtype};
 }
 
 void QuantizedArgument::pass_as_tokens(InputFormat input_format, LayerCall& call) const {

@@ -46,13 +46,28 @@ struct FindBadWeight {
     const auto fits = [&](float element) {
       return is_finite(bf16_value(bf16_code(element * scale * global_scale)));
     };
-    // Nearly always, so that FP4 codes need not be read, nor FP8 codes decoded.
-    if (matrices.has_fp4_codes() && fits(kE2m1Max)) return kNotFound;
-    if (matrices.data.dtype == DType::kFloat8E4m3 && fits(kE4m3Max)) {
-      return find_in_run(matrices, run,
-                         [&](StackIndex weight) { return is_e4m3_nan(matrices.code(weight)); });
-    }
+    if (surely_fits(run, fits)) return kNotFound;
     return find_in_run(matrices, run, [&](StackIndex weight) { return !fits(matrices.element(weight)); });
+  }
+
+ private:
+  // Nearly always, and then nothing is decoded. NaN and infinity are the codes with all of some bits set.
+  template <class Predicate>
+  [[nodiscard]] constexpr bool surely_fits(StackIndex run, Predicate fits) const {
+    const auto none_has = [&](const auto& first, uint32_t bits) {
+      const int length = matrices.length_of(run);
+      bool any = false;
+      for (int idx = 0; idx < length; ++idx)
+        any |= ((&first)[idx * matrices.data.strides.column] & bits) == bits;
+      return !any;
+    };
+    const StackIndex first = start_of(run);
+    switch (matrices.data.dtype) {
+      case DType::kUint8: return fits(kE2m1Max);
+      case DType::kFloat8E4m3: return fits(kE4m3Max) && none_has(matrices.byte_of(first), 0x7F);
+      case DType::kBf16: return none_has(matrices.data.at<uint16_t>(first), 0x7F80);
+      default: return none_has(matrices.data.at<uint16_t>(first), 0x7C00);
+    }
   }
 };
 

@@ -9,6 +9,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "format/layout.h"
 #include "format/packings.h"
@@ -22,30 +23,34 @@ class RowOfAtom {
   constexpr RowOfAtom(const MatrixStack& matrices, StackIndex first, int row_in_strip, int mx_offset)
       : matrices_(matrices),
         first_(first),
+        length_(static_cast<int>(matrices.shape.column - first.column)),
         pair_idx_(row_in_strip / 2),
         is_odd_(row_in_strip % 2 == 1),
         mx_offset_(mx_offset) {}
 
   constexpr void add_to(Nvfp4::Atom& atom) const {
-    std::array<uint32_t, kAtomSteps> scales{};
+    std::array<bool, kAtomSteps> is_zero{};
     for (int step = 0; step < kAtomSteps; ++step) {
-      const uint32_t scale = scales[step] = has(step * kStepK) ? scale_byte(step * kStepK) & 0x7FU : 0;
+      const uint32_t scale = has(step * kStepK) ? scale_byte(step * kStepK) & 0x7FU : 0;
+      is_zero[step] = scale == 0;
       atom.scales[pair_idx_][step / 2] |= Nvfp4::pack_scales(is_odd_ ? 0 : scale, is_odd_ ? scale : 0, step);
     }
-    add_codes<Nvfp4>(atom.codes, [&](int k) { return scales[k / kStepK] == 0 ? 0 : code(k); });
+    add_codes<Nvfp4>(atom.codes, is_zero);
   }
   constexpr void add_to(Mxfp4::Atom& atom) const { add_mx<Mxfp4>(atom); }
   constexpr void add_to(Mxfp8::Atom& atom) const { add_mx<Mxfp8>(atom); }
   constexpr void add_to(Fp8::Atom& atom) const {
-    add_codes<Fp8>(atom.codes, [&](int k) { return code(k); });
+    add_codes<Fp8>(atom.codes);
     set_scale(atom.scales);
   }
   constexpr void add_to(Fp8ForFp8::Atom& atom) const {
+    const uint8_t* bytes = &matrices_.byte_of(first_);
     for (int lane = first_lane(); lane < first_lane() + kRowLanes; ++lane) {
       for (int step = 0; step < kAtomSteps; ++step) {
         for (int reg = is_odd_ ? 1 : 0; reg < 4; reg += 2) {
           const int k = atom_position<4>(lane, step, reg, 0).k;
-          atom.codes[step][lane][reg] = code(k) | code(k + 1) << 8 | code(k + 2) << 16 | code(k + 3) << 24;
+          const auto low = code_pair<E4m3Codes>(bytes, k), high = code_pair<E4m3Codes>(bytes, k + 2);
+          atom.codes[step][lane][reg] = low[0] | low[1] << 8 | high[0] << 16 | high[1] << 24;
         }
       }
     }
@@ -63,19 +68,33 @@ class RowOfAtom {
   [[nodiscard]] constexpr StackIndex at(int k) const {
     return {first_.matrix, first_.row, first_.column + k};
   }
-  [[nodiscard]] constexpr bool has(int k) const { return first_.column + k < matrices_.shape.column; }
-  [[nodiscard]] constexpr uint32_t code(int k) const { return has(k) ? matrices_.code(at(k)) : 0; }
+  [[nodiscard]] constexpr bool has(int k) const { return k < length_; }
   [[nodiscard]] constexpr uint8_t scale_byte(int k) const {
     return matrices_.scales.at<uint8_t>(matrices_.block_of(at(k)));
   }
 
-  template <class Codes, class CodeAt>
-  constexpr void add_codes(typename Codes::AtomCodes& atom_codes, CodeAt code_at) const {
+  // The codes of weights k and k + 1, for an even k. Zeros follow the end of the row.
+  template <class Codes>
+  [[nodiscard]] constexpr std::array<uint32_t, 2> code_pair(const uint8_t* bytes, int k) const {
+    const int64_t stride = matrices_.data.strides.column;
+    if constexpr (std::is_base_of_v<E2m1Codes, Codes>) {
+      const uint32_t byte = has(k) ? bytes[k / 2 * stride] : 0;
+      return {byte & 15, byte >> 4};
+    } else {
+      return {has(k) ? bytes[k * stride] : 0U, has(k + 1) ? bytes[(k + 1) * stride] : 0U};
+    }
+  }
+
+  template <class Codes>
+  constexpr void add_codes(typename Codes::AtomCodes& atom_codes,
+                           std::array<bool, kAtomSteps> is_zero = {}) const {
+    const uint8_t* bytes = &matrices_.byte_of(first_);
     for (int lane = first_lane(); lane < first_lane() + kRowLanes; ++lane) {
       for (int step = 0; step < kAtomSteps; ++step) {
+        if (is_zero[step]) continue;
         const auto pair = [&](int reg) {
-          const int k = atom_position(lane, step, reg, 0).k;
-          return Codes::code_as_bf16(code_at(k)) | Codes::code_as_bf16(code_at(k + 1)) << 16;
+          const auto [low, high] = code_pair<Codes>(bytes, atom_position(lane, step, reg, 0).k);
+          return Codes::code_as_bf16(low) | Codes::code_as_bf16(high) << 16;
         };
         const auto words =
             Codes::pack_codes(is_odd_ ? Fragment{0, pair(1), 0, pair(3)} : Fragment{pair(0), 0, pair(2), 0});
@@ -96,7 +115,7 @@ class RowOfAtom {
       atom.scales[pair_idx_] |= Weights::pack_scales(is_odd_ ? kNoBits : byte, is_odd_ ? byte : kNoBits,
                                                      k / Weights::kWeightsPerScale);
     }
-    add_codes<Weights>(atom.codes, [&](int k) { return code(k); });
+    add_codes<Weights>(atom.codes);
   }
 
   // A strip's first two rows speak for the rest.
@@ -108,6 +127,7 @@ class RowOfAtom {
 
   const MatrixStack& matrices_;
   StackIndex first_;
+  int length_;  // To the end of the row.
   int pair_idx_;
   bool is_odd_;
   int mx_offset_;

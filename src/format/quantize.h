@@ -26,10 +26,16 @@ constexpr uint32_t amax_bits(const Run& values) {
   return bits;
 }
 
-// What an element's encoder is given. Zero stays zero even where the unit has underflowed.
-constexpr float in_units(float value, const BlockScale& scale) {
-  if (scale.by_reciprocal) return value * (1 / scale.unit);
-  return value == 0 ? value : value / scale.unit;
+// What the elements' encoder is given.
+constexpr Run in_units(Run values, const BlockScale& scale) {
+  if (scale.by_reciprocal) {
+    const float reciprocal = 1 / scale.unit;
+    for (float& value : values) value *= reciprocal;
+  } else {
+    const float unit = scale.unit == 0 ? 0x1p-149F : scale.unit;  // So that zeros stay zero.
+    for (float& value : values) value /= unit;
+  }
+  return values;
 }
 
 // Elements that a GPU moves with the widest loads and stores.
@@ -55,6 +61,11 @@ constexpr void store(const Packet<Element, kCount>& elements, int count, Element
   }
 }
 
+constexpr InputFormat rule_for(const MatrixStack& out) {
+  const bool is_ue8m0 = out.format == Format::kFp8Block && out.scales.dtype == DType::kUint8;
+  return is_ue8m0 ? InputFormat::kFp8BlockUe8m0 : traits_of(out.format).rule;
+}
+
 // The threads that share a tile, and one's place among them.
 struct Team {
   int rank = 0, size = 1;
@@ -65,11 +76,10 @@ struct Quantizer {
   StridedStack values;
   MatrixStack out;
   bool is_matrix_scale_given;
+  InputFormat rule = rule_for(out);
 
   // NVFP4 and per-tensor FP8 have one. Their runs need nothing else from outside themselves.
-  [[nodiscard]] constexpr bool has_matrix_scale() const {
-    return has_stored_scale(traits_of(out.format).rule);
-  }
+  [[nodiscard]] constexpr bool has_matrix_scale() const { return has_stored_scale(rule); }
   [[nodiscard]] constexpr float& matrix_scale(int64_t matrix_idx) const {
     return out.global_scales.at<float>({matrix_idx, 0, 0});
   }
@@ -112,7 +122,7 @@ struct Quantizer {
   // Writes the run's codes, and its block's scale if it is the block's first.
   constexpr void write(StackIndex run, const Run& run_values, uint32_t block_amax_bits,
                        float matrix_scale) const {
-    const BlockScale scale = block_scale(rule(), std::bit_cast<float>(block_amax_bits), matrix_scale);
+    const BlockScale scale = block_scale(rule, std::bit_cast<float>(block_amax_bits), matrix_scale);
     const StackIndex first = start_of(run);
     if (out.scales.is_present() && starts_block(first)) {
       if (out.scales.dtype == DType::kFp32) {
@@ -124,12 +134,13 @@ struct Quantizer {
     const int length = out.length_of(run);
     if (length <= 0) return;
 
-    Run units{};
-    for (int idx = 0; idx < kRunLength; ++idx) units[idx] = in_units(run_values[idx], scale);
+    const Run units = in_units(run_values, scale);
     if (out.has_fp4_codes()) {
+      std::array<uint32_t, kRunLength> codes{};  // A loop of its own, which a CPU's compiler can vectorise.
+      for (int idx = 0; idx < kRunLength; ++idx) codes[idx] = e2m1_code(units[idx]);
       Packet<uint8_t, kRunLength / 2> pairs{};
-      for (int idx = 0; idx < kRunLength / 2; ++idx) {
-        pairs[idx] = static_cast<uint8_t>(e2m1_code(units[2 * idx]) | e2m1_code(units[2 * idx + 1]) << 4);
+      for (int idx = 0; idx < kRunLength; idx += 2) {
+        pairs[idx / 2] = static_cast<uint8_t>(codes[idx] | codes[idx + 1] << 4);
       }
       store(pairs, length / 2, out.byte_of(first), out.data.strides.column);
     } else {
@@ -162,11 +173,6 @@ struct Quantizer {
   }
 
  private:
-  [[nodiscard]] constexpr InputFormat rule() const {
-    const bool is_ue8m0 = out.format == Format::kFp8Block && out.scales.dtype == DType::kUint8;
-    return is_ue8m0 ? InputFormat::kFp8BlockUe8m0 : traits_of(out.format).rule;
-  }
-
   [[nodiscard]] constexpr bool starts_block(StackIndex weight) const {
     return ((weight.row & (out.block.rows() - 1)) | (weight.column & (out.block.columns() - 1))) == 0;
   }

@@ -3,17 +3,20 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
+#include <deque>
 #include <random>
 #include <set>
 #include <stdexcept>
+#include <string>
 #include <utility>
 #include <vector>
 
-#include "format/layout.h"
-#include "format/nvfp4.h"
-#include "plan/problem.h"
-#include "test_layer.h"
+#include "api/packing.h"
+#include "api/quantized_argument.h"
+#include "common/names.h"
+#include "format/packings.h"
 
 namespace moesaic {
 namespace {
@@ -22,142 +25,454 @@ using testing::Each;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-template <class Visit>
+// Row-major matrices with the memory behind them. Every weight and scale starts as 1.
+struct Matrices {
+  Matrices(Format format, StackIndex shape) : format(format), shape(shape) {
+    const FormatTraits traits = traits_of(format);
+    const bool is_fp4 = traits.has_fp4_codes();
+    grid = MatrixStack{format, shape, traits.block}.num_blocks();
+    codes.assign(shape.size() / (is_fp4 ? 2 : 1), is_fp4 ? 0x22 : 0x38);
+    halves.assign(shape.size(), format == Format::kBf16 ? 0x3F80 : 0x3C00);
+    scale_bytes.assign(grid.size(), format == Format::kNvfp4 ? 0x38 : 127);
+    scales.assign(grid.size(), 1);
+    global_scales.assign(shape.matrix, 1);
+  }
+
+  QuantizedView view() {
+    const auto tensor = [](void* data, DType dtype, StackIndex size) {
+      return contiguous(data, dtype, {size.matrix, size.row, size.column});
+    };
+    const FormatTraits traits = traits_of(format);
+    if (!is_quantized(format)) return {format, tensor(halves.data(), traits.data_dtype, shape)};
+    const int64_t row_bytes = shape.column / (traits.has_fp4_codes() ? 2 : 1);
+    const TensorView data = tensor(codes.data(), traits.data_dtype, {shape.matrix, shape.row, row_bytes});
+    if (is_mx(format)) return {format, data, tensor(scale_bytes.data(), DType::kUint8, grid)};
+    if (format != Format::kNvfp4) return {format, data, tensor(scales.data(), DType::kFp32, grid)};
+    return {format, data, tensor(scale_bytes.data(), DType::kFloat8E4m3, grid),
+            contiguous(global_scales.data(), DType::kFp32, {shape.matrix})};
+  }
+
+  Projection projection(const std::string& name) {
+    const QuantizedView matrices = view();
+    return {name,
+            QuantizedArgument(name, matrices).as_stack(),
+            {biases.empty() ? nullptr : biases.data(), {shape.row, 1, 0}, DType::kFp32}};
+  }
+
+  void randomize(std::mt19937& random) {
+    const auto real = [&] { return std::uniform_real_distribution(0.1F, 2.0F)(random); };
+    std::ranges::generate(codes, [&] { return random() % 0x7F | random() % 2 << 7; });
+    std::ranges::generate(halves, [&] { return random() % 0x7C00 | random() % 2 << 15; });
+    std::ranges::generate(scale_bytes, [&] { return is_mx(format) ? 100 + random() % 50 : random() % 0x7F; });
+    std::ranges::generate(scales, real);
+    std::ranges::generate(global_scales, real);
+    biases.resize(shape.matrix * shape.row);
+    std::ranges::generate(biases, real);
+  }
+
+  Format format;
+  StackIndex shape, grid{};
+  std::vector<uint8_t> codes, scale_bytes;
+  std::vector<uint16_t> halves;
+  std::vector<float> scales, global_scales, biases;
+};
+
+struct Storage {
+  Format format;
+  Packing packing;
+};
+
+std::ostream& operator<<(std::ostream& text, Storage storage) {
+  return text << storage.format << (storage.packing == Packing::kFp8ForFp8 ? "_for_fp8" : "");
+}
+
+Storage storage_of(Format format) { return {format, packing_for(format, InputFormat::kNone)}; }
+
+class PackedLayer {
+ public:
+  static constexpr std::byte kUnwritten{0xA5};
+
+  // FC1 has a matrix for each of `fc1_rows`.
+  PackedLayer(Storage storage, LayerKind kind, int num_experts, int k, const std::vector<int>& fc1_rows)
+      : storage_(storage), kind_(kind) {
+    for (const int num_rows : fc1_rows)
+      fc1.emplace_back(storage.format, StackIndex{num_experts, num_rows, k});
+    if (kind != LayerKind::kLinear) fc2.emplace_back(storage.format, StackIndex{num_experts, k, fc1_rows[0]});
+  }
+
+  void pack() {
+    weights = {kind_, gemm_weights(fc1, "first"), gemm_weights(fc2, "second")};
+    if (!input_scales.empty()) weights.fc2.input_scales = {input_scales.data(), {1, 0, 0}, DType::kFp32};
+    const bool is_linear = kind_ == LayerKind::kLinear;
+    int64_t num_rows = 0;
+    for (const Matrices& matrices : fc1) num_rows = (is_linear ? num_rows : 0) + matrices.shape.row;
+    layout =
+        expert_layout({.kind = kind_,
+                       .atom = atom_shape(storage_.packing),
+                       .hidden = static_cast<int>(fc1[0].shape.column),
+                       .intermediate = static_cast<int>(num_rows),
+                       .num_experts = static_cast<int>(fc1[0].shape.matrix),
+                       .has_row_scales = needs_row_scales(storage_.format, is_linear ? std::ssize(fc1) : 1),
+                       .has_fc1_biases = true,
+                       .has_fc2_biases = true});
+    bytes.assign(layout.num_experts * layout.expert_bytes, kUnwritten);
+    pack_layer(weights, layout, bytes.data(), Device{}, nullptr);
+  }
+
+  template <class Value>
+  [[nodiscard]] Value read(int expert_idx, int64_t offset) const {
+    Value value;
+    std::memcpy(&value, &bytes.at(expert_idx * layout.expert_bytes + offset), sizeof value);
+    return value;
+  }
+
+  std::deque<Matrices> fc1, fc2;
+  std::vector<float> input_scales;  // FC2's.
+  LayerWeights weights;
+  ExpertLayout layout{};
+  std::vector<std::byte> bytes;
+
+ private:
+  static GemmWeights gemm_weights(std::deque<Matrices>& all, const std::string& name) {
+    GemmWeights gemm;
+    for (Matrices& matrices : all) {
+      gemm.projections.push_back(matrices.projection(name + std::to_string(gemm.projections.size())));
+    }
+    return gemm;
+  }
+
+  Storage storage_;
+  LayerKind kind_;
+};
+
+template <int kRegisterElements, class Visit>
 void for_each_place_in_an_atom(Visit visit) {
   for (int lane = 0; lane < kWarpLanes; ++lane) {
     for (int step = 0; step < kAtomSteps; ++step) {
-      for (int half_idx = 0; half_idx < 8; ++half_idx) visit(lane, step, half_idx / 2, half_idx % 2);
+      for (int idx = 0; idx < 4 * kRegisterElements; ++idx) {
+        const int reg = idx / kRegisterElements, element = idx % kRegisterElements;
+        visit(lane, step, reg, element, atom_position<kRegisterElements>(lane, step, reg, element));
+      }
     }
   }
 }
 
-template <class Value>
-Value read_at(const uint8_t* bytes) {
-  Value value;
-  std::memcpy(&value, bytes, sizeof value);
-  return value;
+// Calls visit(position, value) for each weight, with the arithmetic of a kernel.
+template <class Weights, class Visit>
+void decode_atom(const typename Weights::Atom& atom, Visit visit) {
+  const auto atom_scale = [&](int row) -> double {
+    if constexpr (has_atom_scales(Weights::kPacking))
+      return row % 2 == 0 ? atom.scales.even : atom.scales.odd;
+    return Weights::kDecodeFactor;
+  };
+  if constexpr (Weights::kPacking == Packing::kFp8ForFp8) {
+    for_each_place_in_an_atom<4>([&](int lane, int step, int reg, int idx, AtomPosition position) {
+      visit(position, e4m3_value(atom.codes[step][lane][reg] >> 8 * idx & 0xFF) * atom_scale(position.row));
+    });
+  } else {
+    for_each_place_in_an_atom<2>([&](int lane, int step, int reg, int half, AtomPosition position) {
+      typename Weights::StepWords words{};
+      for (int idx = 0, word = step * Weights::kStepWords; idx < Weights::kStepWords; ++idx, ++word) {
+        words[idx] = atom.codes[word / 4][lane][word % 4];
+      }
+      float scale = two_to_the(Weights::kCodeShift);
+      if constexpr (!has_atom_scales(Weights::kPacking)) {
+        scale =
+            bf16_value(Weights::unpack_scales(atom.scales[position.row / 2], step) >> position.row % 2 * 16);
+      }
+      const float product = bf16_value(Weights::unpack_codes(words)[reg] >> 16 * half) * scale;
+      visit(position, bf16_value(bf16_code(product)) * atom_scale(position.row));
+    });
+  }
 }
 
-// With its padding, and less its global scales.
-std::vector<std::vector<float>> unpack(const uint8_t* expert, const GemmLayout& gemm) {
-  std::vector matrix(gemm.num_strips * kStripRows, std::vector<float>(gemm.num_atoms * kAtomK));
-  for (int strip_idx = 0; strip_idx < gemm.num_strips; ++strip_idx) {
-    for (int atom_idx = 0; atom_idx < gemm.num_atoms; ++atom_idx) {
-      const auto atom =
-          read_at<Nvfp4::Atom>(expert + gemm.atom_offset(strip_idx, atom_idx, sizeof(Nvfp4::Atom)));
-      for_each_place_in_an_atom([&](int lane, int step, int reg, int half) {
-        const auto [row, k] = atom_position(lane, step, reg, half);
-        const uint32_t codes = Nvfp4::unpack_codes(atom.codes[lane][step])[reg];
-        const uint32_t scales = Nvfp4::unpack_scales(atom.scales[row / 2][step / 2], step);
-        const float product = bf16_value(codes >> 16 * half) * bf16_value(scales >> 16 * (row % 2));
-        matrix[strip_idx * kStripRows + row][atom_idx * kAtomK + k] =
-            bf16_value(bf16_code(product)) * Nvfp4::kDecodeFactor;
-      });
+// With its padding, and with all of its scales.
+std::vector<std::vector<double>> unpack(const PackedLayer& layer, int expert_idx, const GemmLayout& gemm) {
+  const AtomShape shape = layer.layout.atom;
+  std::vector matrix(gemm.num_strips * kStripRows, std::vector<double>(gemm.num_atoms * shape.k));
+  const auto header = layer.read<GemmScales>(expert_idx, gemm.scales_offset);
+  const auto set = [&](int row, int k, double value) {
+    if (gemm.row_scales_offset != 0) value *= layer.read<float>(expert_idx, gemm.row_scales_offset + 4 * row);
+    matrix[row][k] = value * (row % 2 == 0 ? header.even : header.odd);
+  };
+  with_packing(shape.packing, [&]<class Weights> {
+    if constexpr (is_row_major(Weights::kPacking)) {
+      for (int row = 0; row < std::ssize(matrix); ++row) {
+        for (int k = 0; k < std::ssize(matrix[row]); ++k) {
+          const auto code =
+              layer.read<uint16_t>(expert_idx, gemm.atoms_offset + row * gemm.row_bytes + 2 * k);
+          set(row, k, Weights::kPacking == Packing::kBf16 ? bf16_value(code) : fp16_value(code));
+        }
+      }
+    } else {
+      for (int idx = 0; idx < gemm.num_strips * gemm.num_atoms; ++idx) {
+        const int strip_idx = idx / gemm.num_atoms, atom_idx = idx % gemm.num_atoms;
+        decode_atom<Weights>(layer.read<typename Weights::Atom>(
+                                 expert_idx, gemm.atom_offset(strip_idx, atom_idx, shape.bytes)),
+                             [&](AtomPosition position, double value) {
+                               set(strip_idx * kStripRows + position.row, atom_idx * shape.k + position.k,
+                                   value);
+                             });
+      }
     }
-  }
+  });
   return matrix;
 }
 
-// Zero outside the matrix.
-float weight_at(const TestMatrices& matrices, int64_t expert_idx, int64_t row, int64_t k) {
-  if (row >= matrices.num_rows || k >= matrices.k) return 0;
-  const int64_t idx = (expert_idx * matrices.num_rows + row) * matrices.k + k;
-  return Nvfp4::value(matrices.data[idx / 2] >> idx % 2 * 4 & 15, matrices.scales[idx / 16]);
+// The projection and the row of it that a packed row holds. Padding has no projection.
+std::pair<const Projection*, int64_t> source_of(const GemmWeights& gemm, bool is_interleaved, int64_t row) {
+  if (is_interleaved) {
+    const Projection& projection = gemm.projections[row % 2];
+    return {row / 2 < projection.matrices.shape.row ? &projection : nullptr, row / 2};
+  }
+  for (const Projection& projection : gemm.projections) {
+    if (row < projection.matrices.shape.row) return {&projection, row};
+    row -= projection.matrices.shape.row;
+  }
+  return {nullptr, 0};
 }
 
-void expect_round_trip(TestLayer& layer) {
-  layer.pack();
-  const ExpertLayout layout = layout_of(layer.config);
-  for (int expert_idx = 0; expert_idx < layout.num_experts; ++expert_idx) {
-    const uint8_t* expert = layer.packed_bytes.data() + expert_idx * layout.expert_bytes;
-    const auto fc1 = unpack(expert, layout.fc1), fc2 = unpack(expert, layout.fc2);
-    for (int row = 0; row < std::ssize(fc1); ++row) {
-      for (int k = 0; k < std::ssize(fc1[row]); ++k) {
-        ASSERT_EQ(fc1[row][k], weight_at(row % 2 == 0 ? layer.gate : layer.up, expert_idx, row / 2, k))
-            << "FC1 " << row << ", " << k;
+void expect_gemm(const PackedLayer& layer, int expert_idx, const GemmWeights& weights, const GemmLayout& gemm,
+                 bool is_interleaved) {
+  const bool has_matrix = !layer.layout.borrows_matrix();
+  const auto matrix = has_matrix ? unpack(layer, expert_idx, gemm) : std::vector<std::vector<double>>{};
+  ASSERT_EQ(layer.read<GemmScales>(expert_idx, gemm.scales_offset).input,
+            weights.input_scales.value_or({expert_idx, 0, 0}, 1));
+  for (int row = 0; row < gemm.num_strips * kStripRows; ++row) {
+    const auto [source, source_row] = source_of(weights, is_interleaved, row);
+    ASSERT_EQ(layer.read<float>(expert_idx, gemm.biases_offset + 4 * row),
+              source == nullptr ? 0 : source->biases.value_or({expert_idx, source_row, 0}, 0));
+    for (int k = 0; has_matrix && k < std::ssize(matrix[row]); ++k) {
+      double expected = 0;
+      if (source != nullptr && k < gemm.k) {
+        const MatrixStack& matrices = source->matrices;
+        const StackIndex weight{expert_idx, source_row, k};
+        expected =
+            double{matrices.element(weight)} * matrices.scale(weight) * matrices.global_scale(expert_idx);
       }
-    }
-    for (int row = 0; row < std::ssize(fc2); ++row) {
-      for (int k = 0; k < std::ssize(fc2[row]); ++k) {
-        ASSERT_EQ(fc2[row][k], weight_at(layer.down, expert_idx, row, k)) << "FC2 " << row << ", " << k;
-      }
+      const double tolerance = expected != 0 && std::abs(expected) < 0x1p-126 ? 0x1p-126 : 0;
+      if (std::abs(matrix[row][k] - expected) <= tolerance) continue;
+      FAIL() << matrix[row][k] << " for " << expected << " at " << expert_idx << ", " << row << ", " << k;
     }
   }
+}
+
+void expect_round_trip(PackedLayer& layer) {
+  layer.pack();
+  const ExpertLayout& layout = layer.layout;
+  for (int expert_idx = 0; expert_idx < layout.num_experts && !testing::Test::HasFailure(); ++expert_idx) {
+    expect_gemm(layer, expert_idx, layer.weights.fc1, layout.fc1, layout.kind == LayerKind::kGatedExperts);
+    if (!layout.is_linear()) expect_gemm(layer, expert_idx, layer.weights.fc2, layout.fc2, false);
+  }
+}
+
+void expect_refusal(PackedLayer& layer, const std::string& words) {
+  EXPECT_THAT([&] { layer.pack(); }, ThrowsMessage<std::invalid_argument>(HasSubstr(words)));
+  EXPECT_THAT(layer.bytes, Each(PackedLayer::kUnwritten));
+}
+
+void randomize(PackedLayer& layer) {
+  std::mt19937 random(0);
+  for (Matrices& matrices : layer.fc1) matrices.randomize(random);
+  for (Matrices& matrices : layer.fc2) matrices.randomize(random);
+}
+
+// Weight (row, k) of a matrix gets code_at(row, k).
+template <class CodeAt>
+void set_codes(Matrices& matrices, CodeAt code_at) {
+  const bool is_fp4 = traits_of(matrices.format).has_fp4_codes();
+  for (int64_t idx = 0; idx < std::ssize(matrices.codes); ++idx) {
+    const StackIndex first = matrices.shape.nth(is_fp4 ? 2 * idx : idx);
+    const uint32_t code = code_at(first.row, first.column);
+    matrices.codes[idx] = is_fp4 ? code | code_at(first.row, first.column + 1) << 4 : code;
+  }
+}
+
+template <int kRegisterElements>
+void expect_each_place_once() {
+  constexpr int kK = kAtomK * kRegisterElements / 2;
+  std::multiset<std::pair<int, int>> places, expected;
+  for_each_place_in_an_atom<kRegisterElements>(
+      [&](int, int, int, int, AtomPosition position) { places.emplace(position.row, position.k); });
+  for (int idx = 0; idx < kStripRows * kK; ++idx) expected.emplace(idx / kK, idx % kK);
+  EXPECT_TRUE(places == expected);
 }
 
 TEST(Layout, AnAtomHoldsEachOfItsWeightsOnce) {
-  std::set<std::pair<int, int>> places;
-  int num_places = 0;
-  for_each_place_in_an_atom([&](int lane, int step, int reg, int half) {
-    const auto [row, k] = atom_position(lane, step, reg, half);
-    EXPECT_TRUE(0 <= row && row < kStripRows && 0 <= k && k < kAtomK) << row << ", " << k;
-    places.emplace(row, k);
-    ++num_places;
-  });
-  EXPECT_EQ(num_places, kStripRows * kAtomK);
-  EXPECT_EQ(places.size(), kStripRows * kAtomK);
+  expect_each_place_once<2>();
+  expect_each_place_once<4>();
 }
 
-TEST(Layout, AtomsFillAnExpertWithNoGapOrOverlap) {
-  const ExpertLayout layout = layout_of({.hidden = 208, .intermediate = 80, .num_experts = 1});
-  int64_t next_offset = layout.fc1.atoms_offset;
-  for (const GemmLayout& gemm : {layout.fc1, layout.fc2}) {
-    for (int idx = 0; idx < gemm.num_strips * gemm.num_atoms; ++idx, next_offset += layout.atom_bytes) {
-      ASSERT_EQ(gemm.atom_offset(idx / gemm.num_atoms, idx % gemm.num_atoms, layout.atom_bytes), next_offset);
-    }
+class EveryStorage : public testing::TestWithParam<Storage> {
+ protected:
+  // Ragged against atoms, strips and FP8 blocks.
+  [[nodiscard]] static int size_near(int size) {
+    return round_up(size, traits_of(GetParam().format).k_multiple);
   }
-  EXPECT_EQ(next_offset, layout.expert_bytes);
+};
+
+INSTANTIATE_TEST_SUITE_P(Pack, EveryStorage,
+                         testing::Values(storage_of(Format::kNvfp4), storage_of(Format::kMxfp4),
+                                         storage_of(Format::kMxfp8), storage_of(Format::kFp8Block),
+                                         storage_of(Format::kFp8Channel), storage_of(Format::kFp8Tensor),
+                                         Storage{Format::kFp8Block, Packing::kFp8ForFp8},
+                                         Storage{Format::kFp8Channel, Packing::kFp8ForFp8},
+                                         Storage{Format::kFp8Tensor, Packing::kFp8ForFp8},
+                                         storage_of(Format::kBf16), storage_of(Format::kFp16)),
+                         testing::PrintToStringParamName());
+
+TEST_P(EveryStorage, GateAndUpKeepTheirOwnScalesAndBiases) {
+  for (const auto& [hidden, intermediate] : {std::pair{1, 1}, {201, 131}}) {
+    const int num_rows = size_near(intermediate);
+    PackedLayer layer(GetParam(), LayerKind::kGatedExperts, 3, size_near(hidden), {num_rows, num_rows});
+    randomize(layer);
+    layer.fc1[0].biases.clear();
+    layer.input_scales = {0.1F, 1, 10};
+    expect_round_trip(layer);
+  }
 }
 
-// Row r has scale r throughout, with -0 in place of NaN, and expert e rotates the codes by e.
-TEST(Pack, EveryCodeMeetsEveryScaleInEveryPlaceOfAWord) {
-  TestLayer layer(16, 128, 128);
-  for (TestMatrices* matrices : {&layer.gate, &layer.up, &layer.down}) {
-    for (size_t idx = 0; idx < matrices->data.size(); ++idx) {
-      const size_t row = idx / 64 % 128, code = 2 * idx + idx / (64 * 128);
-      matrices->data[idx] = code % 16 | (code + 1) % 16 << 4;
-      matrices->scales[idx / 8] = row == 0x7F ? 0x80 : row;
-    }
+TEST_P(EveryStorage, UngatedExpertsHaveUpAlone) {
+  PackedLayer layer(GetParam(), LayerKind::kUngatedExperts, 2, size_near(65), {size_near(147)});
+  randomize(layer);
+  expect_round_trip(layer);
+}
+
+TEST_P(EveryStorage, ALinearLayersPartsFollowOneAnother) {
+  const bool needs_strips = GetParam().format == Format::kFp8Block;
+  for (const std::vector<int>& rows :
+       {{1}, {133}, needs_strips ? std::vector{144, 16, 131} : std::vector{1, 7, 2, 131}}) {
+    PackedLayer layer(GetParam(), LayerKind::kLinear, 1, size_near(150), rows);
+    randomize(layer);
+    expect_round_trip(layer);
+  }
+}
+
+// Each row starts one code further on, and every code comes in every place of a word, in rows of each parity.
+TEST_P(EveryStorage, EveryCodeDecodesInEveryPlace) {
+  const Format format = GetParam().format;
+  PackedLayer layer(GetParam(), LayerKind::kUngatedExperts, 1, 128, {512});
+  Matrices& matrices = layer.fc1[0];
+  set_codes(matrices, [&](int64_t row, int64_t k) {
+    const uint32_t code = (row / 2 + k) % (traits_of(format).has_fp4_codes() ? 16 : 256);
+    return is_e4m3_nan(code) ? 0 : code;
+  });
+  for (uint32_t code = 0; code < 0x10000; ++code) {
+    matrices.halves[code] =
+        is_finite(format == Format::kBf16 ? bf16_value(code) : fp16_value(code)) ? code : 0;
   }
   expect_round_trip(layer);
 }
 
-TEST(Pack, RaggedShapesArePaddedWithZeros) {
-  std::mt19937 random(0);
-  for (const auto& [hidden, intermediate] : {std::pair{16, 16}, {208, 80}, {64, 176}, {272, 32}}) {
-    TestLayer layer(3, hidden, intermediate);
-    for (TestMatrices* matrices : {&layer.gate, &layer.up, &layer.down}) {
-      std::ranges::generate(matrices->data, [&] { return random() % 256; });
-      std::ranges::generate(matrices->scales, [&] { return random() % 0x7F; });
+// Every scale comes in every place of a word too, with -0 in place of NaN.
+TEST(Pack, EveryNvfp4CodeMeetsEveryScale) {
+  PackedLayer layer(storage_of(Format::kNvfp4), LayerKind::kLinear, 1, 64, {256});
+  Matrices& matrices = layer.fc1[0];
+  set_codes(matrices, [](int64_t /*row*/, int64_t k) { return k % 16; });
+  for (size_t idx = 0; idx < matrices.scale_bytes.size(); ++idx) {
+    const size_t scale = (idx / 8 + idx % 8 * 5) % 128;
+    matrices.scale_bytes[idx] = scale == 0x7F ? 0x80 : scale;
+  }
+  expect_round_trip(layer);
+}
+
+// Part s has scale byte s, and every code that BF16 can hold under it, in an even row and in an odd one.
+TEST(Pack, EveryMxCodeMeetsEveryScale) {
+  for (const Format format : {Format::kMxfp4, Format::kMxfp8}) {
+    PackedLayer layer(storage_of(format), LayerKind::kLinear, 1, 256, std::vector(255, 2));
+    for (uint32_t scale = 0; scale < 255; ++scale) {
+      std::ranges::fill(layer.fc1[scale].scale_bytes, scale);
+      set_codes(layer.fc1[scale], [&](int64_t /*row*/, int64_t k) {
+        const uint32_t code = format == Format::kMxfp4 ? k % 16 : k;
+        const float value = format == Format::kMxfp4 ? e2m1_value(code) : e4m3_value(code);
+        return is_finite(value * ue8m0_value(scale)) ? code : 0;
+      });
     }
     expect_round_trip(layer);
   }
 }
 
-TEST(Pack, TheHeaderHoldsTheGlobalScalesAsTheyAreAndOtherwiseZeros) {
-  TestLayer layer(2, 16, 16);
-  layer.gate.global_scales[1] = 1e-4F;
-  layer.up.global_scales[1] = 1e-3F;
-  layer.down.global_scales[1] = -3.0F;
-  layer.pack();
-  const ExpertLayout layout = layout_of(layer.config);
-  const uint8_t* expert = layer.packed_bytes.data() + layout.expert_bytes;
-  EXPECT_THAT(read_at<RowScales>(expert + layout.fc1.scales_offset), testing::FieldsAre(1e-4F, 1e-3F));
-  EXPECT_THAT(read_at<RowScales>(expert + layout.fc2.scales_offset), testing::FieldsAre(-3.0F, -3.0F));
-  EXPECT_THAT(std::vector(expert + 2 * sizeof(RowScales), expert + layout.fc1.atoms_offset), Each(0));
+TEST(Pack, EachMxMatrixHasItsOwnOffsetAndBlocksOfZerosDoNotCount) {
+  PackedLayer layer(storage_of(Format::kMxfp4), LayerKind::kGatedExperts, 3, 32, {32, 32});
+  layer.fc1[0].scale_bytes[32] = 200;
+  layer.fc1[1].scale_bytes[0] = 1;
+  layer.fc1[1].scale_bytes[1] = 254;
+  std::fill_n(layer.fc1[1].codes.begin() + 16, 16, 0x80);
+  expect_round_trip(layer);
+  EXPECT_THAT(layer.read<GemmScales>(0, 0), testing::FieldsAre(1, 1, 1, 0));
+  EXPECT_THAT(layer.read<GemmScales>(1, 0), testing::FieldsAre(0x1p72F, 1, 1, 0));
 }
 
-TEST(Pack, OnlyAWeightThatIsReallyBeyondBf16IsRefusedAndThenNothingIsWritten) {
-  TestLayer layer(2, 32, 16);
-  layer.down.global_scales[1] = 1e36F;
-  layer.down.scales.back() = 0x70;  // 128, so that a code of 2 fits and a code of 3 does not.
-  layer.down.data.back() = 0x52;
-  EXPECT_THAT([&] { layer.pack(); },
-              ThrowsMessage<std::invalid_argument>(HasSubstr("expert 1, row 31, block 0")));
-  EXPECT_THAT(layer.packed_bytes, Each(TestLayer::kUnwritten));
-
-  layer.down.data.back() = 0x42;
+TEST(Pack, AnMxMatrixIsRefusedOnlyIfAWeightWouldBeLost) {
+  PackedLayer layer(storage_of(Format::kMxfp4), LayerKind::kUngatedExperts, 2, 32, {32});
+  std::vector<uint8_t>& scales = layer.fc2[0].scale_bytes;
+  scales[32] = 228;  // Takes out 2^100.
+  scales[35] = 100;
+  expect_refusal(layer, "second0 has a weight below 2^-26 at expert 1, row 3, block 0");
+  scales[35] = 101;
   expect_round_trip(layer);
+}
+
+TEST(Pack, OnlyAWeightThatIsReallyBeyondBf16IsRefused) {
+  PackedLayer layer(storage_of(Format::kNvfp4), LayerKind::kGatedExperts, 2, 32, {16, 16});
+  Matrices& down = layer.fc2[0];
+  down.global_scales[1] = 1e36F;
+  down.scale_bytes.back() = 0x70;  // 128, so that a code of 2 fits and a code of 3 does not.
+  down.codes.back() = 0x52;
+  expect_refusal(layer, "beyond bfloat16's 3.39e+38 at expert 1, row 31, block 0 (column 15)");
+  down.codes.back() = 0x42;
+  expect_round_trip(layer);
+}
+
+TEST(Pack, BadValuesAreNamedAndNothingIsWritten) {
+  const auto expect = [](Format format, auto spoil, const std::string& words) {
+    PackedLayer layer(storage_of(format), LayerKind::kGatedExperts, 2, 32, {32, 32});
+    spoil(layer.fc2[0]);
+    expect_refusal(layer, "second0 " + words);
+  };
+  expect(Format::kNvfp4, [](Matrices& m) { m.scale_bytes.back() = 0xB8; }, "has block scale -1 at expert 1");
+  expect(Format::kNvfp4, [](Matrices& m) { m.global_scales[1] = NAN; }, "has global scale nan for expert 1");
+  expect(
+      Format::kMxfp4, [](Matrices& m) { m.scale_bytes[33] = 0xFF; },
+      "has block scale nan at expert 1, row 1");
+  expect(Format::kMxfp8, [](Matrices& m) { m.codes[37] = 0xFF; }, "holds nan at expert 0, row 1, block 0");
+  expect(Format::kFp8Block, [](Matrices& m) { m.scales[1] = INFINITY; }, "has block scale inf at expert 1");
+  expect(Format::kFp8Channel, [](Matrices& m) { m.scales[5] = -2; }, "has scale -2 at expert 0, row 5");
+  expect(Format::kFp8Tensor, [](Matrices& m) { m.scales[1] = 3.4e38F; }, "has a weight beyond bfloat16's");
+  expect(
+      Format::kFp16, [](Matrices& m) { m.halves[33] = 0xFC00; }, "holds -inf at expert 0, row 1, column 1");
+  expect(
+      Format::kBf16, [](Matrices& m) { m.biases.assign(64, INFINITY); }, "has bias inf at expert 0, row 0");
+}
+
+TEST(Pack, AnInputScaleMustBePositiveAndFinite) {
+  for (const float scale : {0.0F, -1.0F, NAN, INFINITY}) {
+    PackedLayer layer(storage_of(Format::kNvfp4), LayerKind::kUngatedExperts, 3, 16, {16});
+    layer.input_scales = {1, 1, scale};
+    expect_refusal(layer, message("input_scales[1] is ", scale, " for expert 2"));
+  }
+}
+
+TEST(Pack, ABlockFp8PartMustStartOnAStrip) {
+  PackedLayer layer(storage_of(Format::kFp8Block), LayerKind::kLinear, 1, 128, {24, 16});
+  expect_refusal(layer, "first1 starts at row 24");
+}
+
+TEST(QuantizedArgument, RefusesMembersThatDisagree) {
+  const auto expect = [](Format format, auto spoil, const std::string& words) {
+    Matrices matrices(format, {2, 130, 64});
+    QuantizedView view = matrices.view();
+    spoil(view);
+    EXPECT_THAT([&] { QuantizedArgument("up", view); },
+                ThrowsMessage<std::invalid_argument>(HasSubstr(words)));
+  };
+  expect(Format::kMxfp4, [](QuantizedView& v) { v.data.shape[2] = 24; }, "48 weights in a row");
+  expect(Format::kMxfp4, [](QuantizedView& v) { v.global_scale = v.scales; }, "up.global_scale is given");
+  expect(Format::kMxfp8, [](QuantizedView& v) { v.scales.dtype = DType::kFloat8E4m3; }, "must be uint8");
+  expect(Format::kFp8Block, [](QuantizedView& v) { v.scales.shape[1] = 1; }, "must be [2, 2, 1]");
+  expect(Format::kFp8Channel, [](QuantizedView& v) { v.scales.shape[1] = 64; }, "must be [2, 130, 1]");
+  expect(Format::kFp8Tensor, [](QuantizedView& v) { v.scales.shape[0] = 3; }, "one for each matrix");
+  expect(Format::kBf16, [](QuantizedView& v) { v.data.dtype = DType::kFp16; }, "up has dtype float16");
 }
 
 }  // namespace

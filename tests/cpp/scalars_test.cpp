@@ -11,6 +11,8 @@
 #include <string>
 #include <vector>
 
+#include "format/block_scale.h"
+
 namespace moesaic {
 namespace {
 
@@ -44,15 +46,17 @@ void expect_decodes(const std::string& type, float (*value_of)(uint32_t), size_t
   }
 }
 
-void expect_encodes(const std::string& type, uint32_t (*code_of)(float)) {
+void expect_encodes(const std::string& type, uint32_t (*code_of)(float), const std::string& key = "code") {
   const auto values = golden<float>(type + ".x");
-  const auto codes = golden<uint8_t>(type + ".code");
+  const auto codes = golden<uint8_t>(type + "." + key);
   ASSERT_GT(values.size(), 100);
   for (size_t idx = 0; idx < values.size(); ++idx) EXPECT_EQ(code_of(values[idx]), codes[idx]) << values[idx];
 }
 
 TEST(Scalars, E2m1DecodesEveryCode) { expect_decodes("e2m1", e2m1_value, 16); }
 TEST(Scalars, E4m3DecodesEveryCode) { expect_decodes("e4m3", e4m3_value, 256); }
+TEST(Scalars, Ue8m0DecodesEveryCode) { expect_decodes("ue8m0", ue8m0_value, 256); }
+TEST(Scalars, Ue8m0RoundsUpAndSaturatesAsCudaDoes) { expect_encodes("ue8m0", ue8m0_code_up, "code_up"); }
 TEST(Scalars, E2m1RoundsAndSaturatesAsCudaDoes) { expect_encodes("e2m1", e2m1_code); }
 TEST(Scalars, E4m3RoundsAndSaturatesAsCudaDoes) { expect_encodes("e4m3", e4m3_code); }
 
