@@ -61,8 +61,8 @@ int main() {
   const moesaic::MoeWeights weights{.gate = gate.view, .up = up.view, .down = down.view};
 
   // Once for each layer. After this, only the packed weights are needed.
-  const moesaic::Moe moe({.hidden = kHidden, .intermediate = kIntermediate, .num_experts = kExperts},
-                         {.type = moesaic::DeviceType::kCpu});
+  const moesaic::MoeConfig config{.hidden = kHidden, .intermediate = kIntermediate, .num_experts = kExperts};
+  const moesaic::Moe moe(config, {.type = moesaic::DeviceType::kCpu});
   std::vector<uint8_t> packed_bytes(kExperts * moe.packed_expert_bytes());
   const auto packed = contiguous(packed_bytes.data(), DType::kUint8, {kExperts, moe.packed_expert_bytes()});
   moe.pack(weights, packed);
@@ -85,7 +85,8 @@ int main() {
           contiguous(workspace.data(), DType::kUint8, {workspace_bytes}));
 
   std::vector<double> expected(y.size());
-  moesaic::reference_moe(weights, inputs, contiguous(expected.data(), DType::kFp64, {kTokens, kHidden}));
+  moesaic::reference_moe(config, weights, inputs,
+                         contiguous(expected.data(), DType::kFp64, {kTokens, kHidden}));
   const double error = relative_error(y, expected);
   std::cout << "relative error " << error << '\n';
   return error < 6e-3 ? 0 : 1;

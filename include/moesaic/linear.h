@@ -24,8 +24,7 @@ struct LinearInputs {
   TensorView x{};  // [T, K]
 
   // Weights in Format::kBf16 or kFp16 are not packed, so that others can share them, and come with each
-  // call. They are [N, K rounded up to a multiple of 8], padded with zeros, and each row is contiguous and
-  // aligned to 16 bytes.
+  // call. They are [N, K], and each row is contiguous and aligned to 16 bytes. Further columns are padding.
   TensorView weight{};
 
   QuantizedView quantized_x{};  // In place of x: tokens that are already in the layer's input format.

@@ -29,7 +29,7 @@ class Layer:
             )
             finalizer = weakref.finalize(self, lib.layer_destroy, handles[dtype])
             finalizer.atexit = False  # Other threads may still be calling.
-        self.device = device
+        self.device, self.is_on_cpu = device, device.type == "cpu"
         self.dtype = next(iter(handles))  # Of the output, when nothing else decides it.
         self._handles = handles
         self._num_experts = config.num_experts if isinstance(config, MoeConfig) else 1

@@ -9,7 +9,7 @@ from moesaic._config import PLAIN_FORMATS, LinearConfig
 from moesaic._layer import Tokens
 from moesaic._module import PackedModule, blame_arguments, choose_device, frozen
 from moesaic._native import lib
-from moesaic._plan import MAX_PLAIN_KERNEL_TOKENS, Plan, torch_plan
+from moesaic._plan import MAX_PLAIN_KERNEL_TOKENS, Plan, is_left_to_torch, torch_plan
 from moesaic._weights import InputScale, LinearWeights, Matrices
 
 _ROW_ALIGNMENT = 16  # Bytes. The kernel copies a plain matrix's rows in pieces of this size.
@@ -18,8 +18,8 @@ _ROW_ALIGNMENT = 16  # Bytes. The kernel copies a plain matrix's rows in pieces 
 class Linear(PackedModule[LinearConfig]):
     """y = x W^T + bias, for inference. On a GPU, a call is one kernel launch.
 
-    With plain 16-bit weights, batches of more than a few tokens go to torch's own product, which is cuBLAS
-    on a GPU. It reads the same copy of the weights.
+    With plain 16-bit weights, batches of more than a few tokens go to torch's own product: cuBLAS on a
+    GPU, and oneDNN on a CPU that has AMX. It reads the same copy of the weights.
 
     Args:
         weight: [N, K], a QuantizedTensor or a plain bfloat16 or float16 tensor. Or a list of such parts
@@ -59,7 +59,6 @@ class Linear(PackedModule[LinearConfig]):
             self.weight = frozen(_aligned(self._joined(weights)))
             if weights.bias is not None:
                 self._torch_bias = frozen(weights.bias.to(self.weight, copy=True))
-        self._may_use_torch = self.weight is not None and engine is None
 
     @property
     def in_features(self) -> int:
@@ -81,10 +80,10 @@ class Linear(PackedModule[LinearConfig]):
         """
         try:
             handle, rows, out_rows, result = self._layer.prepare_call(x, out, self._config.out_features)
-            num_tokens = x.shape[0] if out_rows is result else out_rows.shape[0]
+            num_tokens = out_rows.shape[0]
             # Straight from the module's table, which is a microsecond quicker than through its attributes.
             packed, weight = self._parameters["packed"], self._parameters["weight"]
-            if self._uses_torch(num_tokens) and weight is not None:
+            if weight is not None and self._uses_torch(num_tokens):
                 lib.linear_check(handle, rows, weight, out_rows)
                 self._multiply_in_torch(rows, weight, out_rows)
             else:
@@ -128,7 +127,9 @@ class Linear(PackedModule[LinearConfig]):
         )
 
     def _uses_torch(self, num_tokens: int) -> bool:
-        return self._may_use_torch and num_tokens > MAX_PLAIN_KERNEL_TOKENS
+        return self._engine is None and is_left_to_torch(
+            self._config.format, num_tokens, on_cpu=self._layer.is_on_cpu
+        )
 
     def _multiply_in_torch(self, x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor) -> None:
         """With `out=`, autocast leaves the types alone, and autograd refuses whatever needs a gradient."""

@@ -14,6 +14,13 @@ from moesaic._native import device_index, lib, resolve_device, why_no_gpu
 # A linear layer with plain 16-bit weights runs our kernel up to here, and torch's product beyond.
 MAX_PLAIN_KERNEL_TOKENS = 16
 
+# On a CPU, torch's product is the faster only with AMX. With AVX2 it took 3 to 5 times as long as ours, for
+# 1024 x 2048 weights and 64 or 256 tokens on an AMD EPYC.
+_HAS_AMX = {
+    "bf16": getattr(torch.cpu, "_is_amx_tile_supported", bool)(),
+    "fp16": getattr(torch.cpu, "_is_amx_fp16_supported", bool)(),
+}
+
 
 class Tile(NamedTuple):
     weight_rows: int
@@ -87,7 +94,7 @@ def plan(
         *formats, as_integer("in_features", in_features), as_integer("out_features", out_features)
     )
     ours = plan_for(linear, num_tokens, 1)
-    if format in PLAIN_FORMATS.values() and num_tokens > MAX_PLAIN_KERNEL_TOKENS:
+    if is_left_to_torch(format, num_tokens, on_cpu=ours.engine == "cpu"):
         return torch_plan(plan_for(linear, MAX_PLAIN_KERNEL_TOKENS, 1).workspace_bytes)
     return ours
 
@@ -105,6 +112,15 @@ def from_fields(fields: Sequence[Any]) -> Plan:
     """A plan as the library returns it."""
     engine, weight_rows, tokens, k, stages, shared_bytes, num_blocks, workspace_bytes = fields
     return Plan(str(engine), Tile(weight_rows, tokens, k), stages, shared_bytes, num_blocks, workspace_bytes)
+
+
+def is_left_to_torch(format: str, num_tokens: int, *, on_cpu: bool) -> bool:
+    """Whether a linear layer's batch is, unless an engine has been named."""
+    return (
+        num_tokens > MAX_PLAIN_KERNEL_TOKENS
+        and format in PLAIN_FORMATS.values()
+        and (not on_cpu or _HAS_AMX[format])
+    )
 
 
 def torch_plan(workspace_bytes: int) -> Plan:

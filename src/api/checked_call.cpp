@@ -94,13 +94,17 @@ void CheckedCall::add_matrix(const TensorView& weight) {
     refuse("weight is empty, but 16-bit weights are not packed. Pass them with each call.");
   const Argument& matrix = add({"weight", weight});
   matrix.expect_dtype({spec_.dtype});
-  matrix.expect_shape(std::array<int64_t, 2>{layout.intermediate, round_up(layout.hidden, kCopyElements)},
-                      ", its rows padded with zeros to a multiple of 16 bytes");
+  matrix.expect_ndim(2, 2, "[out_features, in_features]");
+  matrix.expect_shape(
+      std::array<int64_t, 2>{layout.intermediate, std::max<int64_t>(layout.hidden, weight.shape[1])},
+      ", or have more columns as padding");
   matrix.expect_aligned(kCopyBytes);
   call_.matrix = matrix.as_matrix();
-  if (call_.matrix.column_stride != 1 || call_.matrix.row_stride % kCopyElements != 0) {
-    refuse("weight has strides [", call_.matrix.row_stride, ", ", call_.matrix.column_stride,
-           "], but its rows must be contiguous and aligned to 16 bytes. Give it memory of its own.");
+  const auto [data, row_stride, column_stride, dtype] = call_.matrix;
+  if (column_stride != 1 || row_stride < layout.hidden || row_stride % kCopyElements != 0) {
+    refuse(
+        "weight has strides [", row_stride, ", ", column_stride,
+        "], but its rows must be contiguous, in order, and aligned to 16 bytes. Copy it, and pad the rows.");
   }
 }
 

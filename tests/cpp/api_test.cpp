@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "format/scalars.h"
+#include "moesaic/linear.h"
 #include "moesaic/moe.h"
 #include "test_layer.h"
 
@@ -118,6 +119,84 @@ TEST_F(Call, RefusesASmallWorkspaceBeforeWriting) {
   --workspace.shape[0];
   EXPECT_THAT(run(), refuses("but 3 tokens at top_k 1 need"));
   EXPECT_THAT(y, testing::Each(0));
+}
+
+TEST_F(Call, MapsIds) {
+  std::vector<int32_t> expert_map{-1, 0};
+  inputs.expert_map = contiguous(expert_map.data(), DType::kInt32, {2});
+  run()();
+  EXPECT_EQ(y.front(), 0);
+  EXPECT_EQ(y.back(), output_for(3));
+  inputs.expert_map.strides[0] = 0;
+  EXPECT_THAT(run(), refuses("expert_map has shape [2] and strides [0], but must be contiguous"));
+}
+
+TEST_F(Call, RefusesTokensInBothForms) {
+  inputs.quantized_x = layer.up.view();
+  EXPECT_THAT(run(), refuses("x and quantized_x are both given"));
+}
+
+// Weights of 1 in rows of 5, which NaN pads to 16 bytes, and a bias of 1, 2, 3.
+class PlainLinear : public testing::Test {
+ protected:
+  static constexpr int64_t kIn = 5, kPaddedIn = 8, kOut = 3;
+
+  PlainLinear() {
+    for (int row = 0; row < kOut; ++row) std::fill_n(&matrix[row * kPaddedIn], kIn, bf16_code(1));
+    inputs.weight.shape[1] = kIn;
+    weights.parts = {{.format = Format::kBf16, .data = inputs.weight}};
+    linear.pack(weights, packed);
+  }
+
+  auto run() {
+    return [this] {
+      linear.run(packed, inputs, out, contiguous(scratch.data(), DType::kUint8, {std::ssize(scratch)}));
+    };
+  }
+
+  Linear linear{{.format = Format::kBf16, .in_features = kIn, .out_features = kOut, .has_bias = true},
+                Device{}};
+  std::vector<uint16_t> matrix = std::vector<uint16_t>(kOut * kPaddedIn, 0xFFFF);
+  std::vector<uint16_t> x = std::vector<uint16_t>(kIn, bf16_code(2)), y = std::vector<uint16_t>(kOut);
+  std::vector<float> bias{1, 2, 3};
+  std::vector<uint8_t> packed_bytes = std::vector<uint8_t>(linear.packed_bytes());
+  std::vector<uint8_t> scratch = std::vector<uint8_t>(linear.plan(1).workspace_bytes);
+
+  LinearWeights weights{.bias = contiguous(bias.data(), DType::kFp32, {kOut})};
+  LinearInputs inputs{.x = contiguous(x.data(), DType::kBf16, {1, kIn}),
+                      .weight = contiguous(matrix.data(), DType::kBf16, {kOut, kPaddedIn})};
+  TensorView packed = contiguous(packed_bytes.data(), DType::kUint8, {1, linear.packed_bytes()});
+  TensorView out = contiguous(y.data(), DType::kBf16, {1, kOut});
+};
+
+TEST_F(PlainLinear, ReadsTheCallersMatrixButNotItsPadding) {
+  matrix[0] = bf16_code(3);
+  run()();
+  EXPECT_THAT(y, testing::ElementsAre(bf16_code(15), bf16_code(12), bf16_code(13)));
+}
+
+TEST_F(PlainLinear, RefusesAMatrixThatTheKernelCannotRead) {
+  inputs.weight.strides[0] = kIn;
+  EXPECT_THAT(run(), refuses("weight has strides [5, 1]"));
+  inputs.weight.data = &matrix[1];
+  EXPECT_THAT(run(), refuses("aligned to 16 bytes"));
+  inputs.weight.shape[1] = kIn - 1;
+  EXPECT_THAT(run(), refuses("weight has shape [3, 4], but must be [3, 5]"));
+  inputs.weight = {};
+  EXPECT_THAT(run(), refuses("weight is empty"));
+}
+
+TEST_F(PlainLinear, RefusesAnOutInTheMatrix) {
+  out.data = matrix.data();
+  EXPECT_THAT(run(), refuses("out overlaps weight"));
+}
+
+TEST_F(PlainLinear, RefusesPartsThatDoNotAddUp) {
+  const Linear fused(
+      {.format = Format::kBf16, .in_features = kIn, .out_features = kOut, .num_parts = 2, .has_bias = true},
+      Device{});
+  weights.parts.push_back(weights.parts.front());
+  EXPECT_THAT([&] { fused.pack(weights, packed); }, refuses("parts have 6 rows in all, but must have 3"));
 }
 
 TEST(PackArguments, MembersMustAgreeAndLieOutsideTheDestination) {

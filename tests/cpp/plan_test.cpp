@@ -46,7 +46,7 @@ TEST(Plan, OneBeyondEachLimitIsRefusedByName) {
       return why_unsupported(config, kBatch, device);
     };
     EXPECT_THAT(why(&MoeConfig::hidden, 65552),
-                Optional(HasSubstr("hidden is 65552, but must be from 16 to 65536")));
+                Optional(HasSubstr("hidden is 65552, but must be from 1 to 65536")));
     EXPECT_THAT(why(&MoeConfig::intermediate, 0), Optional(HasSubstr("intermediate is 0")));
     EXPECT_THAT(why(&MoeConfig::intermediate, 24), Optional(HasSubstr("Pad the weights with zeros to 32")));
     EXPECT_THAT(why(&MoeConfig::num_experts, 0), Optional(HasSubstr("num_experts is 0")));
@@ -100,10 +100,38 @@ TEST(Plan, AGpuWithoutKernelsIsRefused) {
   EXPECT_THAT(why_unsupported(kBase, kBatch, gpu), Optional(HasSubstr("is SM89, but the kernels need SM90")));
 }
 
-TEST(Plan, OnlyBf16TokensAreSupported) {
-  MoeConfig config = kBase;
-  config.dtype = DType::kFp16;
-  EXPECT_THAT(why_unsupported(config, kBatch, describe("h100")), Optional(HasSubstr("dtype is float16")));
+TEST(Plan, PlainWeightsTakeTokensOfTheirOwnTypeAndOthersEither) {
+  const auto why = [](Format format, DType dtype) {
+    return why_unsupported(
+        LinearConfig{.format = format, .in_features = 32, .out_features = 1, .dtype = dtype}, 1,
+        describe("h100"));
+  };
+  EXPECT_EQ(why(Format::kMxfp4, DType::kFp16), std::nullopt);
+  EXPECT_EQ(why(Format::kFp16, DType::kFp16), std::nullopt);
+  EXPECT_THAT(why(Format::kBf16, DType::kFp16), Optional(HasSubstr("dtype is float16")));
+  EXPECT_THAT(why(Format::kMxfp4, DType::kFp32), Optional(HasSubstr("dtype is float32")));
+}
+
+TEST(Plan, AParameterThatAnActivationLacksIsRefused) {
+  const auto why = [](Activation activation) {
+    MoeConfig config = kBase;
+    config.activation = activation;
+    return why_unsupported(config, kBatch, describe("h100"));
+  };
+  EXPECT_EQ(why(kSwigluOai), std::nullopt);
+  EXPECT_THAT(why({.kind = ActivationKind::kGeglu, .alpha = 2}),
+              Optional(HasSubstr("alpha is 2, but geglu has none")));
+  EXPECT_THAT(why({.kind = ActivationKind::kRelu2, .beta = 1}),
+              Optional(HasSubstr("beta is 1, but relu2 has none")));
+}
+
+TEST(Plan, TheLargestLinearLayerIsSupportedWithinAGibibyteOfWorkspace) {
+  LinearConfig config{.in_features = 65536, .out_features = 262144, .input_format = InputFormat::kNvfp4};
+  for (const DeviceSpec& device : all_devices()) {
+    EXPECT_LE(plan(config, kMostTokens, device).workspace_bytes, 1 << 30) << device.name;
+  }
+  ++config.out_features;
+  EXPECT_THAT(why_unsupported(config, 1, describe("h100")), Optional(HasSubstr("out_features is 262145")));
 }
 
 }  // namespace

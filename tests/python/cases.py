@@ -127,7 +127,9 @@ def assert_close(
     assert actual.dtype == dtype
     error = _reference.relative_l2(actual, expected)
     errors = (actual.cpu().double() - expected).square()
-    wrong_tokens = (~(errors.sum(-1).sqrt() <= max_token_error * expected.norm(dim=-1))).nonzero().flatten()
+    # Below its normal numbers, a type has no relative precision.
+    limits = max_token_error * expected.norm(dim=-1) + torch.finfo(dtype).tiny
+    wrong_tokens = (~(errors.sum(-1).sqrt() <= limits)).nonzero().flatten()
     if not error < max_error or len(wrong_tokens) > 0:
         worst_columns = (
             errors.flatten(0, -2).sum(0).nan_to_num(torch.inf).argsort(descending=True, stable=True)

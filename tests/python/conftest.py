@@ -18,9 +18,14 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
-GPU_BACKENDS = [
-    pytest.param(Backend(GPU, engine), id=f"cuda-{engine or 'auto'}", marks=pytest.mark.gpu)
-    for engine in (None, "mma", "wgmma")
+CPU_ENGINE = pytest.param(Backend(CPU, "cpu"), id="cpu")
+GPU_ENGINES = [
+    pytest.param(Backend(GPU, engine), id=f"cuda-{engine}", marks=pytest.mark.gpu)
+    for engine in ("mma", "wgmma")
+]
+DEFAULT_ENGINES = [
+    pytest.param(Backend(CPU, None), id="cpu-auto"),
+    pytest.param(Backend(GPU, None), id="cuda-auto", marks=pytest.mark.gpu),
 ]
 
 
@@ -46,14 +51,20 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=[pytest.param(Backend(CPU, None), id="cpu"), *GPU_BACKENDS])
+@pytest.fixture(params=[CPU_ENGINE, *GPU_ENGINES])
 def backend(request):
     """Every device, with every engine that it has."""
     return skip_if_missing(request.param)
 
 
-@pytest.fixture(params=GPU_BACKENDS)
+@pytest.fixture(params=GPU_ENGINES)
 def gpu_backend(request):
+    return skip_if_missing(request.param)
+
+
+@pytest.fixture(params=[CPU_ENGINE, *GPU_ENGINES, *DEFAULT_ENGINES])
+def any_backend(request):
+    """Also with the engine left to the layer."""
     return skip_if_missing(request.param)
 
 

@@ -15,7 +15,8 @@ E4M3_NAN = 0x7F
 BF16_MAX, BF16_MIN = torch.finfo(torch.bfloat16).max, torch.finfo(torch.bfloat16).tiny
 # Each has at most three significant bits, so its product with a code is exact in bfloat16.
 FP8_SCALES = torch.tensor([0.75, 1.25 * 2**-20, 448, 1.75 * 2**20, 1])
-MX_SCALES = {"low": range(128), "middle": range(64, 192), "high": range(127, 255)}
+# No one matrix may span them all.
+MX_SCALES = {"low": range(128), "middle": range(90, 190), "high": range(155, 255)}
 
 
 def as_data(format, codes):

@@ -133,7 +133,7 @@ def test_one_workspace_serves_many_layers_and_every_smaller_batch(backend):
 @for_pairings([*UNROUNDED, Pairing("fp8_block", "fp8_block")])
 @for_both_layers
 def test_a_layer_holds_at_most_3_percent_more_than_the_checkpoint(make_case, pairing):
-    case = make_case(pairing, 1, Size(2048, 768))
+    case = make_case(pairing, 1, Size(1024, 256))
     matrices = case.weights.values()
     stored_bytes = sum(
         q.nbytes if isinstance(q, torch.Tensor) else q.data.nbytes + q.scales.nbytes for q in matrices

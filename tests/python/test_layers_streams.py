@@ -27,10 +27,9 @@ def test_a_call_is_one_kernel_and_no_memset_or_copy(gpu_backend, pairing):
     cases = [
         moe_case(pairing, 3),
         moe_case(pairing, 1100),
+        linear_case(pairing, 200),
         linear_case(pairing, 3, Size(8192, 48), biases=True),
     ]
-    if gpu_backend.engine or pairing.format not in ("bf16", "fp16"):
-        cases.append(linear_case(pairing, 200))
     if pairing.input_format:
         cases += [case.but(x=quantized_tokens(case.inputs[0], pairing.input_format)) for case in cases]
     calls = [(case.build(gpu_backend), case.inputs_on("cuda")) for case in cases]
@@ -47,12 +46,22 @@ def test_a_graph_sees_inputs_weights_biases_and_scales_written_after_its_capture
 ):
     first, second = (make_case(pairing, num_tokens, biases=True, seed=seed) for seed in (0, 1))
     layer, inputs = first.build(gpu_backend), first.inputs_on("cuda")
-    layer(*inputs)  # cuBLAS cannot set itself up during a capture.
     graph, y = capture(lambda: layer(*inputs))
     graph.replay()
     layer.load_weights(**second.weights)
     for tensor, new in zip(inputs, second.inputs, strict=True):
         tensor.copy_(new)
+    graph.replay()
+    second.check(y)
+
+
+@pytest.mark.gpu
+def test_a_graph_sees_new_plain_weights_in_a_batch_left_to_torch():
+    first, second = (linear_case(Pairing("bf16"), 200, biases=True, seed=seed) for seed in (0, 1))
+    linear, inputs = ms.Linear(**first.arguments, device="cuda"), second.inputs_on("cuda")
+    linear(*inputs)  # cuBLAS cannot set itself up during a capture.
+    graph, y = capture(lambda: linear(*inputs))
+    linear.load_weights(**second.weights)
     graph.replay()
     second.check(y)
 
@@ -110,7 +119,12 @@ class TestBehindAKernelThatLetsOursStartEarly:
             tokens = ms.quantize(x, "mxfp8")
             return moe(tokens, *ms.route(x[:, :5], 2, renormalize=True))
 
-        self.check([write, block], lambda: x.fill_(torch.nan), in_a_graph)
+        def spoil():
+            """Leaves other tokens and routing in the memory that torch hands out next."""
+            x.neg_()
+            block()
+
+        self.check([write, block], spoil, in_a_graph)
 
 
 @for_pairings([Pairing("nvfp4", "nvfp4"), Pairing("fp8_channel", "fp8_channel"), Pairing("bf16")])

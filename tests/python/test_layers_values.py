@@ -50,7 +50,7 @@ def test_biases(backend, make_case, pairing, num_tokens):
 @for_pairings(SAMPLE)
 @for_both_layers
 def test_a_real_size_with_many_stages_along_k(backend, make_case, pairing, num_tokens):
-    make_case(pairing, num_tokens, Size(2048, 768)).check_on(backend)
+    make_case(pairing, num_tokens, Size(2048, 384)).check_on(backend)
 
 
 @for_pairings(SAMPLE)

@@ -5,7 +5,7 @@ import torch
 
 import moesaic as ms
 from cases import Backend, awkward_view, from_codes, rescaled
-from moesaic._plan import MAX_PLAIN_KERNEL_TOKENS
+from moesaic import _plan
 from pairings import (
     QUANTIZED,
     SAMPLE,
@@ -20,7 +20,14 @@ from pairings import (
 )
 
 BF16, FP16 = Pairing("bf16"), Pairing("fp16")
-FEW, MANY = MAX_PLAIN_KERNEL_TOKENS, MAX_PLAIN_KERNEL_TOKENS + 1
+FEW = _plan.MAX_PLAIN_KERNEL_TOKENS
+MANY = FEW + 1
+
+
+@pytest.fixture
+def with_amx(monkeypatch):
+    """So that any CPU leaves large batches to torch, as a GPU does."""
+    monkeypatch.setattr(_plan, "_HAS_AMX", {"bf16": True, "fp16": True})
 
 
 class TestShapes:
@@ -46,9 +53,9 @@ class TestShapes:
         linear_case(pairing, 5, Size(65_536, 24)).check_on(backend)
 
     @for_pairings([Pairing("nvfp4"), BF16])
-    def test_tokens_may_have_any_leading_axes(self, backend, pairing):
+    def test_tokens_may_have_any_leading_axes(self, any_backend, pairing):
         case = linear_case(pairing, 24)
-        linear, (x,) = case.build(backend), case.inputs_on(backend.device)
+        linear, (x,) = case.build(any_backend), case.inputs_on(any_backend.device)
         case.check(linear(x.view(2, 3, 4, -1)), case.expected.view(2, 3, 4, -1))
         case.check(linear(awkward_view(x.view(4, 6, -1))), case.expected.view(4, 6, -1))
         case.check(linear(x[0]), case.expected[0])
@@ -98,6 +105,7 @@ def test_parts_keep_their_own_scales(backend, pairing, num_tokens):
         case.but(weight=part, bias=bias).check(output)
 
 
+@pytest.mark.usefixtures("with_amx")
 class TestPlainWeights:
     @for_tokens(FEW, MANY)
     @pytest.mark.parametrize(
@@ -126,31 +134,45 @@ class TestPlainWeights:
             pytest.param(Size(333, 70), lambda w: w, False, id="odd"),
         ],
     )
-    def test_are_shared_where_alignment_allows(self, backend, size, view, is_shared, num_tokens):
+    def test_are_shared_where_alignment_allows(self, any_backend, size, view, is_shared, num_tokens):
         case = linear_case(BF16, num_tokens, size, biases=True)
-        weight = view(case.arguments["weight"].to(backend.device))
-        linear = case.but(weight=weight).build(backend)
+        weight = view(case.arguments["weight"].to(any_backend.device))
+        linear = case.but(weight=weight).build(any_backend)
         assert (linear.weight.data_ptr() == weight.data_ptr()) == is_shared
-        case.check(linear(*case.inputs_on(backend.device)))
+        case.check(linear(*case.inputs_on(any_backend.device)))
 
     @for_tokens(FEW, MANY)
-    def test_are_one_copy_for_all_batches(self, backend, num_tokens):
+    def test_are_one_copy_for_all_batches(self, any_backend, num_tokens):
         case, other = (linear_case(FP16, num_tokens, seed=seed) for seed in (0, 1))
-        embedding = torch.nn.Parameter(other.arguments["weight"].to(backend.device, copy=True))
-        linear = case.but(weight=embedding).build(backend)
+        embedding = torch.nn.Parameter(other.arguments["weight"].to(any_backend.device, copy=True))
+        linear = case.but(weight=embedding).build(any_backend)
         embedding.data.copy_(case.arguments["weight"])
-        case.check(linear(*case.inputs_on(backend.device)))
+        case.check(linear(*case.inputs_on(any_backend.device)))
 
-    def test_go_to_torch_in_large_batches_unless_an_engine_is_named(self, backend, monkeypatch):
+    def test_go_to_torch_in_large_batches_unless_an_engine_is_named(self, any_backend, monkeypatch):
         case, calls, mm = linear_case(BF16, MANY), [], torch.mm
-        linear, (x,) = case.build(backend), case.inputs_on(backend.device)
+        linear, (x,) = case.build(any_backend), case.inputs_on(any_backend.device)
         monkeypatch.setattr(
             torch, "mm", lambda x, *args, **kwargs: (calls.append(len(x)), mm(x, *args, **kwargs))
         )
         for num_tokens in (1, FEW, MANY):
             case.check(linear(x[:num_tokens]), case.expected[:num_tokens])
-        assert calls == ([] if backend.engine else [MANY])
+        assert calls == ([] if any_backend.engine else [MANY])
         assert [count for count in (1, FEW, MANY) if linear.plan(count).engine == "torch"] == calls
+
+    def test_stay_ours_on_a_cpu_without_amx(self, monkeypatch):
+        monkeypatch.setitem(_plan._HAS_AMX, "bf16", False)
+        assert ms.Linear(**linear_case(BF16, 1).arguments).plan(MANY).engine == "cpu"
+
+    @for_tokens(FEW, MANY)
+    def test_take_any_views_of_x_and_out(self, any_backend, num_tokens):
+        case = linear_case(BF16, num_tokens, Size(333, 70), biases=True)
+        x, out = (
+            awkward_view(matrix.to(any_backend.device))
+            for matrix in (*case.inputs, case.expected.bfloat16() * torch.nan)
+        )
+        assert case.build(any_backend)(x, out=out) is out
+        case.check(out)
 
     @for_tokens(FEW, MANY)
     @pytest.mark.parametrize("mode", ["grad", "inference", "autocast"])
@@ -173,6 +195,7 @@ class TestPlainWeights:
             case.check(output)
 
 
+@pytest.mark.usefixtures("with_amx")
 class TestRefusals:
     WEIGHT = random_matrices("nvfp4", (160, 416), 0)
 

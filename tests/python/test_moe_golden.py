@@ -86,6 +86,6 @@ def test_the_reference(name, output):
 
 
 @for_every_output
-def test_the_layer(backend, name, output):
+def test_the_layer(any_backend, name, output):
     case, expected = golden_case(name, output)
-    case.check(case.run(backend), expected)
+    case.check(case.run(any_backend), expected)

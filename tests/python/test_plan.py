@@ -81,8 +81,7 @@ def test_a_linear_layer_has_limits_of_its_own():
 
 def test_the_engine_asked_for_is_the_one_planned(gpu_backend):
     moe = gpu_backend.build(random_weights())
-    allowed = {gpu_backend.engine} if gpu_backend.engine else {"mma", "wgmma"}
-    assert {moe.plan(num_tokens, 2).engine for num_tokens in (1, 4096)} <= allowed
+    assert {moe.plan(num_tokens, 2).engine for num_tokens in (1, 4096)} == {gpu_backend.engine}
 
 
 def test_the_default_is_this_machines_gpu_or_else_its_cpu():
