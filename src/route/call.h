@@ -5,7 +5,6 @@
 #include <bit>
 #include <cstdint>
 
-#include "format/scalars.h"
 #include "moesaic/route.h"
 
 namespace moesaic::routing {
@@ -13,22 +12,15 @@ namespace moesaic::routing {
 constexpr int kMaxExperts = 1024;
 constexpr int kMaxTopK = 32;
 
-// A number for each expert, in FP32, BF16 or FP16. Loading and decoding are apart, so that a GPU can have
-// many loads in flight.
+// A number for each expert, in FP32, BF16 or FP16.
 struct ExpertValues {
   const void* data = nullptr;
   int64_t stride = 0;
   DType dtype = DType::kFp32;
 
-  [[nodiscard]] constexpr uint32_t load(int expert_idx, int64_t offset = 0) const {
-    const int64_t idx = offset + expert_idx * stride;
+  [[nodiscard]] constexpr uint32_t bits_at(int64_t idx) const {
     return dtype == DType::kFp32 ? std::bit_cast<uint32_t>(static_cast<const float*>(data)[idx])
                                  : static_cast<const uint16_t*>(data)[idx];
-  }
-
-  [[nodiscard]] constexpr float decode(uint32_t bits) const {
-    if (dtype == DType::kFp16) return fp16_value(bits);
-    return dtype == DType::kBf16 ? bf16_value(bits) : std::bit_cast<float>(bits);
   }
 };
 

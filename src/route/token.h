@@ -14,6 +14,7 @@
 #include <limits>
 
 #include "common/integers.h"
+#include "format/scalars.h"
 #include "route/call.h"
 
 // Unlike other shared code this cannot be constexpr, since it calls exp() and a warp's intrinsics.
@@ -84,20 +85,35 @@ class TokenRouter {
     int idx = kNobody;
   };
 
+  // A lane asks for a batch of logits and biases before it uses any, and so waits for memory only once.
+  using Bits = std::array<uint32_t, kLoadsInFlight>;
+  static_assert(kMaxExperts % (kLoadsInFlight * Lanes::kCount) == 0, "The last batch is stored whole.");
+
   MOESAIC_ON_LANES void load(int64_t offset) const {
     for (int first = Lanes::idx(); first < call_.num_experts; first += kLoadsInFlight * Lanes::kCount) {
-      std::array<uint32_t, kLoadsInFlight> logit_bits{}, bias_bits{};
-      for (int step = 0; step < kLoadsInFlight; ++step) {
-        const int idx = std::min(first + step * Lanes::kCount, call_.num_experts - 1);
-        logit_bits[step] = call_.logits.load(idx, offset);
-        if (call_.has_bias()) bias_bits[step] = call_.bias.load(idx);
-      }
-      static_assert(kMaxExperts % (kLoadsInFlight * Lanes::kCount) == 0, "The last batch is stored whole.");
-      for (int step = 0; step < kLoadsInFlight; ++step) {
-        scratch_.logits[first + step * Lanes::kCount] = call_.logits.decode(logit_bits[step]);
-        scratch_.biases[first + step * Lanes::kCount] = call_.bias.decode(bias_bits[step]);
-      }
+      const Bits logits = fetch(call_.logits, offset, first);
+      const Bits biases = call_.has_bias() ? fetch(call_.bias, 0, first) : Bits{};
+      store(logits, call_.logits.dtype, &scratch_.logits[first]);
+      store(biases, call_.bias.dtype, &scratch_.biases[first]);
     }
+  }
+
+  [[nodiscard]] MOESAIC_ON_LANES Bits fetch(const ExpertValues& values, int64_t offset, int first) const {
+    Bits bits{};
+    for (int step = 0; step < kLoadsInFlight; ++step) {
+      const int expert_idx = std::min(first + step * Lanes::kCount, call_.num_experts - 1);
+      bits[step] = values.bits_at(offset + expert_idx * values.stride);
+    }
+    return bits;
+  }
+
+  MOESAIC_ON_LANES static void store(Bits bits, DType dtype, float* first) {
+    if (dtype == DType::kFp16) {
+      for (uint32_t& word : bits) word = std::bit_cast<uint32_t>(fp16_value(word));
+    }
+    const int shift = dtype == DType::kBf16 ? 16 : 0;
+    for (int step = 0, idx = 0; step < kLoadsInFlight; ++step, idx += Lanes::kCount)
+      first[idx] = std::bit_cast<float>(bits[step] << shift);
   }
 
   [[nodiscard]] MOESAIC_ON_LANES Scorer make_scorer() const {
@@ -116,11 +132,12 @@ class TokenRouter {
   }
 
   MOESAIC_ON_LANES void rank_experts(const Scorer& scorer) const {
-    // Scores rise with logits. Where only their order matters, logits give it without the ties of rounding.
-    const bool needs_scores = call_.has_bias() || call_.drops_groups();
-    for (int idx = Lanes::idx(); idx < call_.num_experts; idx += Lanes::kCount) {
-      const float logit = scratch_.logits[idx];
-      scratch_.keys[idx] = key_of(needs_scores ? scorer(logit) + scratch_.biases[idx] : logit);
+    if (call_.has_bias() || call_.drops_groups()) {
+      for (int idx = Lanes::idx(); idx < call_.num_experts; idx += Lanes::kCount)
+        scratch_.keys[idx] = key_of(scorer(scratch_.logits[idx]) + scratch_.biases[idx]);
+    } else {  // Only the scores' order matters, and the logits give that without the ties of rounding.
+      for (int idx = Lanes::idx(); idx < call_.num_experts; idx += Lanes::kCount)
+        scratch_.keys[idx] = key_of(scratch_.logits[idx]);
     }
   }
 
