@@ -1,10 +1,12 @@
 #include <cuda_runtime.h>
 
+#include <array>
 #include <cstdint>
 
 #include "bench/read.h"
 #include "common/integers.h"
-#include "cuda/runtime.h"
+#include "cuda/launch.h"
+#include "cuda/ptx/launch.cuh"
 
 namespace moesaic::bench {
 namespace {
@@ -15,6 +17,9 @@ constexpr int kThreadVectors = 4;
 constexpr int kBlockVectors = kNumThreads * kThreadVectors;
 
 __global__ void read_kernel(const uint4* vectors, int64_t num_vectors, int32_t* found) {
+  // Launched as a layer is. Otherwise a small layer could beat its floor by the gap between two launches.
+  ptx::wait_for_earlier_kernels();
+  ptx::allow_next_kernel();
   const int64_t first_idx = int64_t{blockIdx.x} * kBlockVectors + threadIdx.x;
   uint4 loaded[kThreadVectors] = {};
 #pragma unroll
@@ -31,11 +36,12 @@ __global__ void read_kernel(const uint4* vectors, int64_t num_vectors, int32_t* 
 
 void read_on_gpu(Read read, int device_idx, Stream stream) {
   const gpu::DeviceGuard guard(device_idx);
-  const int64_t num_vectors = read.num_lines * (kLineBytes / int{sizeof(uint4)});
-  const auto num_blocks = static_cast<unsigned>(ceil_div(num_vectors, kBlockVectors));
-  read_kernel<<<num_blocks, kNumThreads, 0, static_cast<cudaStream_t>(stream)>>>(
-      static_cast<const uint4*>(read.data), num_vectors, read.found);
-  gpu::check(cudaGetLastError(), "launch the read kernel");
+  int64_t num_vectors = read.num_lines * (kLineBytes / int{sizeof(uint4)});
+  const auto num_blocks = static_cast<int>(ceil_div(num_vectors, kBlockVectors));
+  std::array<void*, 3> arguments{static_cast<void*>(&read.data), &num_vectors,
+                                 static_cast<void*>(&read.found)};
+  gpu::launch(reinterpret_cast<const void*>(read_kernel), {num_blocks, kNumThreads}, stream, arguments.data(),
+              "launch the read kernel");
 }
 
 }  // namespace moesaic::bench
