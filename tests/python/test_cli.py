@@ -87,11 +87,13 @@ def test_run_has_no_stored_input_scales_for_a_checkpoint(moesaic, tmp_path):
     assert "needs calibrated scales" in err
 
 
-def test_run_takes_a_linear_layer(moesaic):
-    printed = facts(moesaic("run", "--shape", "100x64", "--format", "bf16", "--tokens", 40).out)
-    assert printed["Layer"] == "100x64: linear, from 64 to 100, in bf16"
-    assert (printed["Batch"], printed["Plan"]) == ("40 tokens", "torch's own product")
+def test_run_takes_a_linear_layer(moesaic, device):
+    options = ["--shape", "100x64", "--format", "bf16", "--tokens", 300, "--device", device]
+    printed = facts(moesaic("run", *options).out)
+    assert (printed["Layer"], printed["Batch"]) == ("100x64: linear, from 64 to 100, in bf16", "300 tokens")
     assert "within the limit of 3e-03" in printed["Error"]
+    if device.type == "cuda":
+        assert printed["Plan"] == "torch's own product"
 
 
 def test_run_defaults_to_the_first_layer_with_experts(moesaic, tmp_path):
