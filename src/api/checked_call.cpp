@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <span>
 
 #include "api/quantized_argument.h"
 #include "common/message.h"
@@ -117,15 +118,16 @@ void CheckedCall::add_out(const TensorView& out, DType dtype) {
       ": a row for each token of x");
   result.expect_writable();
   // Experts have read all of a token before they write any of it.
-  const bool replaces_x = !layout.is_linear() && result.is_same_view(*arguments_[0]);
-  expect_last_apart(replaces_x ? 1 : 0);
+  const std::optional<Argument>& x = arguments_.front();
+  const bool replaces_x = !layout.is_linear() && x && result.is_same_view(*x);
+  expect_apart_from_others(result, replaces_x ? 1 : 0);
   call_.out = result.as_matrix();
 }
 
 void CheckedCall::add_workspace(const TensorView& workspace, int64_t aligned_bytes) {
   const Argument& scratch = add({"workspace", workspace});
   scratch.expect_contiguous();
-  expect_last_apart(0);
+  expect_apart_from_others(scratch, 0);
   if (const int64_t needed_bytes = with_alignment_slack(aligned_bytes); scratch.num_bytes() < needed_bytes) {
     refuse("workspace has ", scratch.num_bytes(), " bytes, but ", call_.num_tokens, " tokens",
            spec_.layout.is_linear() ? "" : message(" at top_k ", call_.top_k), " need ", needed_bytes,
@@ -147,10 +149,10 @@ void CheckedCall::set_batch(Batch batch) {
   call_.top_k = static_cast<int>(batch.top_k);
 }
 
-void CheckedCall::expect_last_apart(size_t first_idx) const {
-  const size_t last_idx = num_arguments_ - 1;
-  for (size_t idx = first_idx; idx < last_idx; ++idx)
-    arguments_[last_idx]->expect_apart_from(*arguments_[idx]);
+void CheckedCall::expect_apart_from_others(const Argument& written, size_t first_idx) const {
+  for (const std::optional<Argument>& other : std::span(arguments_).subspan(first_idx)) {
+    if (other && &*other != &written) written.expect_apart_from(*other);
+  }
 }
 
 }  // namespace moesaic

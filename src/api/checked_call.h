@@ -36,7 +36,7 @@ class CheckedCall {
 
   const Argument& add(const Argument& argument);
   void set_batch(Batch batch);
-  void expect_last_apart(size_t first_idx) const;
+  void expect_apart_from_others(const Argument& written, size_t first_idx) const;
 
   const LayerSpec& spec_;
   Device device_;

@@ -239,10 +239,10 @@ TEST(Quantize, RefusesAnOutputOfAnotherShapeOrInTheInputsMemory) {
   TensorView weights = contiguous(values.data(), DType::kFp32, {1, 2, 32});
   QuantizedView out = matrices.view();
   out.data.data = values.data();
-  EXPECT_THAT([&] { quantize(weights, out); }, refuses("out.data overlaps weights"));
+  EXPECT_THAT([&] { quantize(weights, out); }, refuses("out.data overlaps values"));
   weights.shape[2] = 16;
   EXPECT_THAT([&] { quantize(weights, out); },
-              refuses("weights has shape [1, 2, 16], but must be [1, 2, 32]"));
+              refuses("values has shape [1, 2, 16], but must be [1, 2, 32]"));
 }
 
 TEST(Devices, AGpuThatCannotBeUsedIsADeviceFailure) {
