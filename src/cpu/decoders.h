@@ -118,23 +118,25 @@ class Mxfp8Decoder {
 
 class Fp8Decoder {
  public:
-  Fp8Decoder(const Fp8::Atom& atom, int pair_idx) : atom_(atom), pair_idx_(pair_idx) {}
+  Fp8Decoder(const Fp8::Atom& atom, AtomScales scales, int pair_idx)
+      : atom_(atom), scales_(scales), pair_idx_(pair_idx) {}
 
   [[nodiscard]] Floats weights(int first_word, int row, int column) const {
     return e4m3_values(atom_.codes, pair_idx_, first_word, row, column) *
-           (row == 0 ? atom_.scales.even : atom_.scales.odd);
+           (row == 0 ? scales_.even : scales_.odd);
   }
 
  private:
   const Fp8::Atom& atom_;
+  AtomScales scales_;
   int pair_idx_;
 };
 
 // An atom is two slices of two steps each. A word has four codes of one row, and the rows alternate.
 class Fp8ForFp8Decoder {
  public:
-  Fp8ForFp8Decoder(const Fp8ForFp8::Atom& atom, int pair_idx, int slice_idx)
-      : atom_(atom), pair_idx_(pair_idx), first_step_(2 * slice_idx) {}
+  Fp8ForFp8Decoder(const Fp8ForFp8::Atom& atom, AtomScales scales, int pair_idx, int slice_idx)
+      : atom_(atom), scales_(scales), pair_idx_(pair_idx), first_step_(2 * slice_idx) {}
 
   [[nodiscard]] Floats weights(int first_word, int row, int column) const {
     const Words first = pair_words(atom_.codes[first_step_], pair_idx_, first_word);
@@ -142,11 +144,12 @@ class Fp8ForFp8Decoder {
     const Words words =
         row == 0 ? shuffle<two_of_each<0, 2>>(first, second) : shuffle<two_of_each<1, 2>>(first, second);
     return widen<4, 3>(shift_right_signed(words << (24 - 8 * column), 4)) *
-           (row == 0 ? atom_.scales.even : atom_.scales.odd);
+           (row == 0 ? scales_.even : scales_.odd);
   }
 
  private:
   const Fp8ForFp8::Atom& atom_;
+  AtomScales scales_;
   int pair_idx_, first_step_;
 };
 

@@ -30,6 +30,11 @@ class ExpertMatrix {
                 .k = gemm_.k,
                 .num_rows = std::min(kStripRows, gemm_.num_rows - first_row),
                 .row_bytes = gemm_.row_bytes};
+    if (layout_.atom.has_scales_apart) {
+      strip.atom_scales =
+          reinterpret_cast<const AtomScales*>(expert_ + gemm_.atom_scale_offset(strip_idx, 0));
+      strip.atom_scales_stride = gemm_.num_strips;
+    }
     if (layout_.borrows_matrix()) {
       strip.data = reinterpret_cast<const std::byte*>(&borrowed_.at<uint16_t>(first_row, 0));
       strip.row_bytes = borrowed_.row_stride * int64_t{sizeof(uint16_t)};

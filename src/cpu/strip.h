@@ -41,6 +41,9 @@ struct Strip {
   // Row-major weights may end with the last of these rows, and with its last element.
   int num_rows = kStripRows;
   int64_t row_bytes = 0;
+  // Where the packing has AtomScales: the first atom's, and how far on the next one's are.
+  const AtomScales* atom_scales = nullptr;
+  int atom_scales_stride = 0;
 };
 
 using StripSums = std::array<float, kStripRows>;

@@ -26,7 +26,10 @@ void prefetch(const void* base, int64_t offset) {
 template <class Weights, class Decoder>
 class AtomReader {
  public:
-  explicit AtomReader(const Strip& strip) : atoms_(reinterpret_cast<const Atom*>(strip.data)) {}
+  explicit AtomReader(const Strip& strip)
+      : atoms_(reinterpret_cast<const Atom*>(strip.data)),
+        scales_(strip.atom_scales),
+        scales_stride_(strip.atom_scales_stride) {}
 
   // Strips follow one another in memory, so this runs on into the next.
   void prefetch_beyond(int slice_idx) const {
@@ -34,10 +37,13 @@ class AtomReader {
   }
 
   [[nodiscard]] Decoder decoder(int slice_idx, int pair_idx) const {
-    if constexpr (kAtomSlices == 1) {
-      return {atoms_[slice_idx], pair_idx};
+    const int64_t atom_idx = slice_idx / kAtomSlices;
+    if constexpr (!has_atom_scales(Weights::kPacking)) {
+      return {atoms_[atom_idx], pair_idx};
+    } else if constexpr (kAtomSlices == 1) {
+      return {atoms_[atom_idx], scales_[atom_idx * scales_stride_], pair_idx};
     } else {
-      return {atoms_[slice_idx / kAtomSlices], pair_idx, slice_idx % kAtomSlices};
+      return {atoms_[atom_idx], scales_[atom_idx * scales_stride_], pair_idx, slice_idx % kAtomSlices};
     }
   }
 
@@ -47,6 +53,8 @@ class AtomReader {
   static constexpr int kSliceBytes = sizeof(Atom) / kAtomSlices;
 
   const Atom* atoms_;
+  const AtomScales* scales_;
+  int scales_stride_;
 };
 
 // Reads nothing beyond the matrix's rows and columns, which may be the caller's. The last row stands in for

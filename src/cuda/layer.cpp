@@ -30,7 +30,7 @@ DType operand_type(Packing packing) { return packing == Packing::kFp16 ? DType::
 Store store_of(DType dtype) { return dtype == DType::kFp16 ? Store::kFp16 : Store::kBf16; }
 
 GemmInput input_from(const LayerParams& params, const OperandBuffers& buffers, int k) {
-  // FC1's tiles write 16-bit rows only as far as the end of their last 16 bytes.
+  // Zeros follow the end of a row: FP8's to the end of its atom, and the others' to the end of its vector.
   const bool is_fp8 = params.spec.layout.atom.packing == Packing::kFp8ForFp8;
   return {.values = params.rows(buffers.values),
           .scales = params.rows(buffers.scales),
@@ -47,7 +47,7 @@ GemmInput fc1_input(const LayerParams& params) {
   return input;
 }
 
-GemmOutput output_to(const LayerParams& params, Buffer buffer, Store store, bool activates) {
+GemmOutput output_to(const LayerParams& params, Buffer buffer, Store store, Activates activates) {
   return {.rows = params.rows(buffer),
           .k_part_bytes = 0,
           .store = store,
@@ -58,14 +58,17 @@ GemmOutput output_to(const LayerParams& params, Buffer buffer, Store store, bool
 GemmOutput fc1_output(const LayerParams& params) {
   const ExpertLayout& layout = params.spec.layout;
   const WorkspaceLayout& workspace = params.plan.workspace;
-  if (params.plan.group_finish_tasks > 0) return output_to(params, workspace.activations, Store::kFp32, true);
+  const Activates activates =
+      layout.kind == LayerKind::kGatedExperts ? Activates::kGated : Activates::kUngated;
+  if (params.plan.group_finish_tasks > 0)
+    return output_to(params, workspace.activations, Store::kFp32, activates);
   if (!layout.is_linear()) {
     return output_to(params, workspace.intermediate.values, store_of(operand_type(layout.atom.packing)),
-                     true);
+                     activates);
   }
   if (params.plan.k_parts > 1) {
     const Buffer token_parts{workspace.partials.offset, workspace.partials.row_bytes * params.plan.k_parts};
-    GemmOutput output = output_to(params, token_parts, Store::kFp32, false);
+    GemmOutput output = output_to(params, token_parts, Store::kFp32, Activates::kNo);
     output.k_part_bytes = workspace.partials.row_bytes;
     return output;
   }
@@ -73,7 +76,7 @@ GemmOutput fc1_output(const LayerParams& params) {
   return {.rows = rows_of(params.call.out),
           .k_part_bytes = 0,
           .store = is_in_pairs ? store_of(params.spec.dtype) : Store::kStridedOut,
-          .activates = false,
+          .activates = Activates::kNo,
           .is_batch = true};
 }
 
@@ -105,7 +108,7 @@ LayerParams params_for(const LayerSpec& spec, const LaunchPlan& plan, const Laye
 
   params.gemms[0] = {layout.fc1, fc1_input(params), fc1_output(params)};
   params.gemms[1] = {layout.fc2, input_from(params, plan.workspace.intermediate, layout.intermediate),
-                     output_to(params, plan.workspace.partials, Store::kBf16, false)};
+                     output_to(params, plan.workspace.partials, Store::kBf16, Activates::kNo)};
   if (layout.atom.is_row_major) params.weight_maps[0] = weight_map(params, layout.fc1);
   if (layout.atom.is_row_major && !layout.is_linear()) params.weight_maps[1] = weight_map(params, layout.fc2);
   return params;

@@ -2,7 +2,7 @@
 //
 // Such a scale times a code is not exact in BF16, so each atom's products are summed apart, and the sum is
 // scaled in FP32. An atom never crosses a block. The scales of channels and tensors are applied once, at
-// the end, and their atoms hold scales of 1.
+// the end, and their AtomScales are 1.
 #pragma once
 
 #include <cstdint>
@@ -12,17 +12,12 @@
 
 namespace moesaic {
 
-struct alignas(16) AtomScales {
-  float even, odd;  // Of the strip's even and odd rows.
-};
-
 // For 16-bit tokens.
 struct Fp8 : E4m3Codes {
   static constexpr Packing kPacking = Packing::kFp8;
   static constexpr float kDecodeFactor = 1;
   struct alignas(16) Atom {
     AtomCodes codes;
-    AtomScales scales;
   };
 
   // All that a code is multiplied by in BF16 is 2^kCodeShift, which takes no storing.
@@ -39,7 +34,6 @@ struct Fp8ForFp8 {
   static constexpr float kDecodeFactor = 1;
   struct alignas(16) Atom {
     LaneWordsOfAtom<kAtomSteps> codes;
-    AtomScales scales;
   };
 };
 

@@ -1,6 +1,6 @@
 // The packed layout: one copy of the weights for every engine, tile and batch size.
 //
-//   expert   a header of scales, then FC1's strips, FC2's strips, and any row scales and biases
+//   expert   a header of scales, then for FC1 and for FC2: its strips, and any further scales and biases
 //   strip    16 rows over the whole of K, as atoms one after another
 //   atom     16 rows x four MMAs' worth of K, codes with their scales, in the order that a warp takes them
 //
@@ -46,6 +46,13 @@ struct AtomShape {
   Packing packing;
   int k, bytes;
   bool is_row_major;
+  bool has_scales_apart;  // In a table of AtomScales.
+};
+
+// FP32 scales of an atom's even and odd rows. Inside the atom they would push the next one off its cache
+// line, which costs 5% of an H100's bandwidth.
+struct alignas(16) AtomScales {
+  float even, odd;
 };
 
 // A row's result is  accumulator x kDecodeFactor x (even or odd) x [row scale] x [input] + [bias].
@@ -65,10 +72,14 @@ struct GemmLayout {
   int num_strips = 0, num_atoms = 0;
   int row_bytes = 0;  // Of row-major weights.
   int64_t scales_offset = 0, atoms_offset = 0;
+  int64_t atom_scales_offset = 0;                    // AtomScales [atom][strip], or 0 if absent.
   int64_t row_scales_offset = 0, biases_offset = 0;  // Each is float [16 x num_strips], or 0 if absent.
 
   [[nodiscard]] constexpr int64_t atom_offset(int strip_idx, int atom_idx, int atom_bytes) const {
     return atoms_offset + (int64_t{strip_idx} * num_atoms + atom_idx) * atom_bytes;
+  }
+  [[nodiscard]] constexpr int64_t atom_scale_offset(int strip_idx, int atom_idx) const {
+    return atom_scales_offset + (int64_t{atom_idx} * num_strips + strip_idx) * int64_t{sizeof(AtomScales)};
   }
 };
 
@@ -111,6 +122,7 @@ constexpr ExpertLayout expert_layout(const LayoutRequest& request) {
     const int num_strips = round_up(ceil_div(num_rows, kStripRows), kWarpgroupStrips);
     const int num_atoms = ceil_div(k, atom.k);
     const int64_t weight_bytes = layout.borrows_matrix() ? 0 : int64_t{num_strips} * num_atoms * atom.bytes;
+    const int64_t scale_bytes = int64_t{num_strips} * num_atoms * int64_t{sizeof(AtomScales)};
     const int64_t column_bytes = int64_t{num_strips} * kStripRows * int64_t{sizeof(float)};
     return GemmLayout{.num_rows = num_rows,
                       .k = k,
@@ -119,6 +131,7 @@ constexpr ExpertLayout expert_layout(const LayoutRequest& request) {
                       .row_bytes = atom.is_row_major ? num_atoms * atom.bytes / kStripRows : 0,
                       .scales_offset = scales_offset,
                       .atoms_offset = take(weight_bytes),
+                      .atom_scales_offset = atom.has_scales_apart ? take(scale_bytes) : 0,
                       .row_scales_offset = request.has_row_scales ? take(column_bytes) : 0,
                       .biases_offset = has_biases ? take(column_bytes) : 0};
   };

@@ -39,10 +39,7 @@ class RowOfAtom {
   }
   constexpr void add_to(Mxfp4::Atom& atom) const { add_mx<Mxfp4>(atom); }
   constexpr void add_to(Mxfp8::Atom& atom) const { add_mx<Mxfp8>(atom); }
-  constexpr void add_to(Fp8::Atom& atom) const {
-    add_codes<Fp8>(atom.codes);
-    set_scale(atom.scales);
-  }
+  constexpr void add_to(Fp8::Atom& atom) const { add_codes<Fp8>(atom.codes); }
   constexpr void add_to(Fp8ForFp8::Atom& atom) const {
     const uint8_t* bytes = &matrices_.byte_of(first_);
     for (int lane = first_lane(); lane < first_lane() + kRowLanes; ++lane) {
@@ -54,7 +51,13 @@ class RowOfAtom {
         }
       }
     }
-    set_scale(atom.scales);
+  }
+
+  // A strip's first two rows speak for the rest.
+  constexpr void set_scale(AtomScales& scales) const {
+    if (pair_idx_ != 0) return;
+    (is_odd_ ? scales.odd : scales.even) =
+        matrices_.format == Format::kFp8Block ? matrices_.scale(first_) : 1;
   }
 
   constexpr void copy_to(uint16_t* row) const {
@@ -118,13 +121,6 @@ class RowOfAtom {
     add_codes<Weights>(atom.codes);
   }
 
-  // A strip's first two rows speak for the rest.
-  constexpr void set_scale(AtomScales& scales) const {
-    if (pair_idx_ != 0) return;
-    (is_odd_ ? scales.odd : scales.even) =
-        matrices_.format == Format::kFp8Block ? matrices_.scale(first_) : 1;
-  }
-
   const MatrixStack& matrices_;
   StackIndex first_;
   int length_;  // To the end of the row.
@@ -156,6 +152,10 @@ struct PackRows {
     if (layout.borrows_matrix()) return;
 
     const RowOfAtom row(matrices, first, packed_row % kStripRows, mx_offset);
+    if (layout.atom.has_scales_apart) {
+      const int64_t offset = gemm.atom_scale_offset(packed_row / kStripRows, static_cast<int>(index.column));
+      row.set_scale(*in_expert<AtomScales>(first, offset));
+    }
     with_packing(layout.atom.packing, [&]<class Weights> {
       if constexpr (is_row_major(Weights::kPacking)) {
         row.copy_to(in_expert<uint16_t>(first, gemm.atoms_offset + int64_t{packed_row} * gemm.row_bytes));

@@ -52,7 +52,8 @@ constexpr AtomShape atom_shape(Packing packing) {
   return {.packing = packing,
           .k = packing == Packing::kFp8ForFp8 ? kFp8AtomK : kAtomK,
           .bytes = with_packing(packing, [&]<class Weights> { return int{sizeof(typename Weights::Atom)}; }),
-          .is_row_major = is_row_major(packing)};
+          .is_row_major = is_row_major(packing),
+          .has_scales_apart = has_atom_scales(packing)};
 }
 
 constexpr Packing packing_for(Format format, InputFormat input_format) {

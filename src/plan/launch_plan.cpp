@@ -20,44 +20,68 @@ constexpr int64_t kMaxDealtBytes = 100'000'000;
 constexpr int64_t kMaxSmallStageBytes = 40'000'000;
 constexpr int kNumLargeStages = 4;
 
-// What memory delivers in the time that routing takes.
+// What memory delivers while a block routes, or waits for the kernel before.
 constexpr int64_t kPrefetchBytes = 4'000'000;
 
 // Up to about ten tokens an expert, wgmma's fixed cost for each instruction outweighs its rate. With few
-// tokens in all, mma also has the finer tiles.
+// tokens in all, mma also has the finer tiles. Its FP8 form is emulated on Hopper, and wins only by those.
 Engine choose_engine(const ExpertLayout& layout, Batch batch, const DeviceSpec& gpu) {
-  const bool is_decode = batch.num_tokens <= (layout.is_linear() ? 2 : 1) * int64_t{kOctetTokens} ||
-                         batch.num_tokens * batch.top_k <= int64_t{10} * layout.num_experts;
-  return gpu.architecture == kHopper && !is_decode ? Engine::kWgmma : Engine::kMma;
+  if (gpu.architecture != kHopper) return Engine::kMma;
+  if (layout.is_linear())
+    return batch.num_tokens <= int64_t{2} * kOctetTokens ? Engine::kMma : Engine::kWgmma;
+  if (layout.atom.packing == Packing::kFp8ForFp8)
+    return batch.num_tokens == 1 ? Engine::kMma : Engine::kWgmma;
+  const bool is_decode =
+      batch.num_tokens <= kOctetTokens || batch.num_tokens * batch.top_k <= int64_t{10} * layout.num_experts;
+  return is_decode ? Engine::kMma : Engine::kWgmma;
 }
 
 int stage_bytes_for(int num_stages, const DeviceSpec& gpu) {
   return (gpu.shared_bytes - kControlBytes) / num_stages / kStageAlignment * kStageAlignment;
 }
 
-// A stage must hold one atom of the largest tile. If large ones cannot hold two, there may as well be more.
-int choose_num_stages(const TileRules& rules, int num_pairs, bool is_short, const DeviceSpec& gpu) {
+// A stage must hold one atom of the largest tile. If large ones cannot hold two, there may as well be more,
+// unless tasks are dealt: then tiles are small.
+int choose_num_stages(const TileRules& rules, int num_pairs, int64_t weight_bytes, bool deals_tasks,
+                      const DeviceSpec& gpu) {
   const TileSize largest{kNumMathWarps, std::min(rules.max_tokens, num_pairs), 1};
   const int least_bytes = stage_shape(rules, largest, gpu.shared_bytes).bytes(rules, kNumMathWarps);
   const bool holds_two = 2 * least_bytes <= stage_bytes_for(kNumLargeStages, gpu);
-  int num_stages = is_short || !holds_two ? kMaxStages : kNumLargeStages;
+  const bool takes_many =
+      deals_tasks ? holds_two && rules.splits_k && weight_bytes <= kMaxSmallStageBytes : !holds_two;
+  int num_stages = takes_many ? kMaxStages : kNumLargeStages;
   while (stage_bytes_for(num_stages, gpu) < least_bytes) --num_stages;
   return num_stages;
 }
 
-// Blocks share a linear layer's K if some would otherwise have no tile.
+int64_t num_linear_tiles(const GemmLayout& gemm, int64_t num_tokens, int group_tokens, int tile_strips) {
+  return ceil_div(num_tokens, group_tokens) * ceil_div(gemm.num_strips, tile_strips);
+}
+
+// Blocks share a linear layer's K if some would otherwise have no tile. Adding the parts up takes about
+// two microseconds, so the strips must be long enough to repay it.
 int choose_k_parts(const TileRules& rules, const GemmLayout& gemm, int64_t num_tokens, int num_blocks) {
-  constexpr int kMinPartAtoms = 8;
-  const int tile_strips = rules.splits_k ? 1 : kNumMathWarps;
-  const int64_t num_tiles = ceil_div(num_tokens, rules.max_tokens) * ceil_div(gemm.num_strips, tile_strips);
-  return std::max(
-      1, std::min({static_cast<int>(num_blocks / num_tiles), gemm.num_atoms / kMinPartAtoms, kMaxKParts}));
+  const int least_strip_bytes = rules.splits_k ? 128 * 1024 : 32 * 1024;
+  if (gemm.num_atoms * rules.atom_bytes < least_strip_bytes) return 1;
+  const int64_t num_tiles =
+      num_linear_tiles(gemm, num_tokens, rules.max_tokens, rules.splits_k ? 1 : kNumMathWarps);
+  return std::clamp(static_cast<int>(num_blocks / num_tiles), 1, kMaxKParts);
+}
+
+// Where tiles are still few, fewer tokens in each read less than fewer strips would.
+int choose_group_tokens(const TileRules& rules, const GemmLayout& gemm, int64_t num_tokens, int num_blocks) {
+  constexpr int kFewest = 32;
+  int tokens = rules.max_tokens;
+  while (tokens / 2 >= kFewest &&
+         2 * num_linear_tiles(gemm, num_tokens, tokens / 2, kNumMathWarps) <= num_blocks)
+    tokens /= 2;
+  return tokens;
 }
 
 // The rows of a group, under even routing.
-int typical_group_rows(const TileRules& rules, int num_pairs, int num_experts) {
+int typical_group_rows(int group_tokens, int num_pairs, int num_experts) {
   const int expert_rows = ceil_div(num_pairs, num_experts);
-  return ceil_div(expert_rows, ceil_div(expert_rows, rules.max_tokens));
+  return ceil_div(expert_rows, ceil_div(expert_rows, group_tokens));
 }
 
 }  // namespace
@@ -83,9 +107,12 @@ LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu
   const int64_t expert_atoms = int64_t{layout.fc1.num_strips} * layout.fc1.num_atoms +
                                int64_t{layout.fc2.num_strips} * layout.fc2.num_atoms;
   const int64_t weight_bytes = std::min(num_pairs, layout.num_experts) * expert_atoms * layout.atom.bytes;
-  const bool is_short = is_small && engine == Engine::kMma && weight_bytes <= kMaxSmallStageBytes;
-  const int num_stages = choose_num_stages(rules, num_pairs, is_short, gpu);
-  const int64_t prefetch_bytes = std::min(kPrefetchBytes / batch.top_k, layout.expert_bytes) / num_blocks;
+  const bool deals_tasks = is_small && weight_bytes <= kMaxDealtBytes;
+  const int num_stages = choose_num_stages(rules, num_pairs, weight_bytes, deals_tasks, gpu);
+  const int64_t idle_bytes =
+      kPrefetchBytes * (spec.input_format == InputFormat::kNone ? 1 : 2);  // Staging, too.
+  const int64_t prefetch_bytes =
+      std::min(idle_bytes / batch.top_k, expert_atoms * layout.atom.bytes) / num_blocks;
 
   const int k_parts = layout.is_linear() ? choose_k_parts(rules, layout.fc1, num_tokens, num_blocks) : 1;
   const auto rounded_items = [&](int width) {
@@ -93,20 +120,21 @@ LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu
   };
   const int sum_columns = !layout.is_linear() || k_parts > 1 ? layout.output_columns() : 0;
   const bool has_finish = !layout.is_linear() && spec.input_format != InputFormat::kNone;
-  const int group_segments = typical_group_rows(rules, num_pairs, layout.num_experts) *
+  const int group_segments = typical_group_rows(rules.max_tokens, num_pairs, layout.num_experts) *
                              ceil_div(layout.intermediate, kSegmentColumns);
 
   return {.engine = engine,
           .sorting = sorting,
-          .deals_tasks = is_small && weight_bytes <= kMaxDealtBytes,
+          .deals_tasks = deals_tasks,
           .stages_rows = stages_rows(spec),
           .num_blocks = num_blocks,
           .num_stages = num_stages,
           .stage_bytes = stage_bytes_for(num_stages, gpu),
           .chunk_tokens = chunk_tokens,
-          .prefetch_bytes = sorting == Sorting::kInEveryBlock
-                                ? static_cast<int>(prefetch_bytes / kLineBytes * kLineBytes)
-                                : 0,
+          .prefetch_bytes = static_cast<int>(prefetch_bytes / kLineBytes * kLineBytes),
+          .group_tokens = layout.is_linear()
+                              ? choose_group_tokens(rules, layout.fc1, num_tokens, num_blocks / k_parts)
+                              : rules.max_tokens,
           .k_parts = k_parts,
           .group_finish_tasks = has_finish ? ceil_div(group_segments, kFinishTaskItems) : 0,
           .row_items = {.stage = rounded_items(layout.hidden),
@@ -119,7 +147,7 @@ Plan summarize(const LaunchPlan& plan, const LayerSpec& spec, Batch batch) {
   const ExpertLayout& layout = spec.layout;
   const TileRules rules = tile_rules(plan.engine, layout.atom.packing);
   const int num_pairs = plan.chunk_tokens * static_cast<int>(batch.top_k);
-  const int group_rows = typical_group_rows(rules, num_pairs, layout.num_experts);
+  const int group_rows = typical_group_rows(plan.group_tokens, num_pairs, layout.num_experts);
   const int group_tiles = tiles_per_group(rules, layout.fc1.num_strips,
                                           ceil_div(num_pairs, group_rows) * plan.k_parts, plan.num_blocks);
   const TileSize tile{

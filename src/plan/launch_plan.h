@@ -38,7 +38,8 @@ struct LaunchPlan {
   int num_blocks;
   int num_stages, stage_bytes;
   int chunk_tokens;
-  int prefetch_bytes;      // Of each of the first token's experts, by each block, before it has routed.
+  int prefetch_bytes;      // By each block, of each of the first token's experts or of its first tile.
+  int group_tokens;        // The most in a group.
   int k_parts;             // The blocks that share a linear layer's K.
   int group_finish_tasks;  // Zero where FC1's tiles round their own results.
   RowItems row_items;

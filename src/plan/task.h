@@ -23,6 +23,7 @@ struct TileRules {
   int min_token_rows;  // The rows of tokens that a stage has room for, however few there are.
   bool splits_k;       // Whether warps that have no strip of their own may share another's K.
   int atom_bytes;
+  bool has_atom_scales;
   bool has_token_scales;  // A float for each token and atom.
 };
 
@@ -36,6 +37,7 @@ constexpr TileRules tile_rules(Engine engine, Packing packing) {
             .min_token_rows = kOctetTokens,
             .splits_k = false,
             .atom_bytes = atom_shape(packing).bytes,
+            .has_atom_scales = has_atom_scales(packing),
             .has_token_scales = is_fp8};
   }
   return {.max_tokens = is_fp8 ? kFewestMaxTokens : 64,
@@ -43,6 +45,7 @@ constexpr TileRules tile_rules(Engine engine, Packing packing) {
           .min_token_rows = is_row_major(packing) ? kOctetTokens : 1,  // Swizzled weights must start aligned.
           .splits_k = true,
           .atom_bytes = atom_shape(packing).bytes,
+          .has_atom_scales = has_atom_scales(packing),
           .has_token_scales = is_fp8};
 }
 
@@ -61,6 +64,7 @@ constexpr Span even_part(int total, int num_parts, int idx) {
 //
 //   tokens        [atom][row][128 bytes]
 //   weights       [strip][atom], or [atom][strip] if they are row-major
+//   atom scales   [atom][strip]
 //   token scales  [atom][row], in whole octets
 struct StageShape {
   int token_rows;
@@ -72,11 +76,15 @@ struct StageShape {
     return round_up(token_rows, kOctetTokens) * int{sizeof(float)};
   }
   [[nodiscard]] constexpr int weights_offset() const { return atoms * token_atom_bytes(); }
-  [[nodiscard]] constexpr int scales_offset(const TileRules& rules, int num_strips) const {
+  [[nodiscard]] constexpr int atom_scales_offset(const TileRules& rules, int num_strips) const {
     return weights_offset() + atoms * num_strips * rules.atom_bytes;
   }
+  [[nodiscard]] constexpr int token_scales_offset(const TileRules& rules, int num_strips) const {
+    return atom_scales_offset(rules, num_strips) +
+           (rules.has_atom_scales ? atoms * num_strips * int{sizeof(AtomScales)} : 0);
+  }
   [[nodiscard]] constexpr int bytes(const TileRules& rules, int num_strips) const {
-    return scales_offset(rules, num_strips) + (rules.has_token_scales ? atoms * scale_atom_bytes() : 0);
+    return token_scales_offset(rules, num_strips) + (rules.has_token_scales ? atoms * scale_atom_bytes() : 0);
   }
 };
 

@@ -159,11 +159,9 @@ void for_each_place_in_an_atom(Visit visit) {
 
 // Calls visit(position, value) for each weight, with the arithmetic of a kernel.
 template <class Weights, class Visit>
-void decode_atom(const typename Weights::Atom& atom, Visit visit) {
+void decode_atom(const typename Weights::Atom& atom, AtomScales scales, Visit visit) {
   const auto atom_scale = [&](int row) -> double {
-    if constexpr (has_atom_scales(Weights::kPacking))
-      return row % 2 == 0 ? atom.scales.even : atom.scales.odd;
-    return Weights::kDecodeFactor;
+    return Weights::kDecodeFactor * (row % 2 == 0 ? scales.even : scales.odd);
   };
   if constexpr (Weights::kPacking == Packing::kFp8ForFp8) {
     for_each_place_in_an_atom<4>([&](int lane, int step, int reg, int idx, AtomPosition position) {
@@ -207,12 +205,15 @@ std::vector<std::vector<double>> unpack(const PackedLayer& layer, int expert_idx
     } else {
       for (int idx = 0; idx < gemm.num_strips * gemm.num_atoms; ++idx) {
         const int strip_idx = idx / gemm.num_atoms, atom_idx = idx % gemm.num_atoms;
-        decode_atom<Weights>(layer.read<typename Weights::Atom>(
-                                 expert_idx, gemm.atom_offset(strip_idx, atom_idx, shape.bytes)),
-                             [&](AtomPosition position, double value) {
-                               set(strip_idx * kStripRows + position.row, atom_idx * shape.k + position.k,
-                                   value);
-                             });
+        decode_atom<Weights>(
+            layer.read<typename Weights::Atom>(expert_idx,
+                                               gemm.atom_offset(strip_idx, atom_idx, shape.bytes)),
+            shape.has_scales_apart
+                ? layer.read<AtomScales>(expert_idx, gemm.atom_scale_offset(strip_idx, atom_idx))
+                : AtomScales{1, 1},
+            [&](AtomPosition position, double value) {
+              set(strip_idx * kStripRows + position.row, atom_idx * shape.k + position.k, value);
+            });
       }
     }
   });

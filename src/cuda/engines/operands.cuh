@@ -35,18 +35,21 @@ struct StageOperands {
 
   const std::byte* tokens;
   const std::byte* token_scales;
-  const Atom* weights;  // Of the warp's strip.
-  int atom_stride;
+  const AtomScales* atom_scales;  // These two are of the warp's strip.
+  const Atom* weights;
+  int num_strips;
   int first_atom, end_atom;
   StageShape shape;
   int lane;
 
-  [[nodiscard]] __device__ const Atom& atom(int atom_idx) const { return weights[atom_idx * atom_stride]; }
+  [[nodiscard]] __device__ const Atom& atom(int atom_idx) const {
+    return weights[atom_idx * (is_row_major(Weights::kPacking) ? num_strips : 1)];
+  }
 
   // sums += one atom's sums, times their FP32 scales.
   template <int kOctets>
   __device__ void add_scaled(float* sums, const float* atom_sums, int atom_idx) const {
-    const AtomScales rows = atom(atom_idx).scales;
+    const AtomScales rows = atom_scales[atom_idx * num_strips];
     const auto* scales = reinterpret_cast<const float2*>(token_scales + atom_idx * shape.scale_atom_bytes());
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet, sums += kOctetSums, atom_sums += kOctetSums) {

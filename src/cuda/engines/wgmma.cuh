@@ -24,7 +24,8 @@ struct WgmmaEngine {
     constexpr bool kSumsApart = has_atom_scales(Weights::kPacking);
     constexpr int kWidth = kOctets * kOctetTokens, kNumSums = kOctets * kOctetSums;
     // Steps decoded at a time: as many as the registers allow.
-    constexpr int kBatch = kNumSums * (kSumsApart ? 2 : 1) > 48 ? 1 : 2;
+    constexpr int kBatch =
+        Weights::kPacking != Packing::kFp8ForFp8 && kNumSums * (kSumsApart ? 2 : 1) > 48 ? 1 : 2;
     ptx::fence_async_proxy();  // The tokens came by ordinary copies, and wgmma reads by the async proxy.
     ptx::SwizzledRows tokens(stage.tokens);
     __builtin_assume(stage.end_atom > 0);

@@ -83,8 +83,10 @@ __global__ void __launch_bounds__(kNumLayerThreads, 1) layer(const __grid_consta
   if constexpr (Engine::kIsCompiled) {
     ptx::allow_next_kernel();
     Block& block = start_block();
-    ptx::wait_for_earlier_kernels();
     const int warp_idx = ptx::warp_idx();
+    // A linear layer's dealt tasks follow from the plan alone, so its loaders get ready before they wait.
+    const bool is_loader = warp_idx >= kNumMathWarps && warp_idx != kPublisherWarp;
+    if (!is_loader || !starts_early(params)) ptx::wait_for_earlier_kernels();
     if (warp_idx < kNumMathWarps) {
       ptx::grow_registers_to<kMathRegisters>();
       run_tasks<Weights, Engine>(params, block);

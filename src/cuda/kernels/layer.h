@@ -38,12 +38,14 @@ struct GemmInput {
 
 enum class Store : uint8_t { kBf16, kFp16, kFp32, kStridedOut };
 
+enum class Activates : uint8_t { kNo, kUngated, kGated };
+
 // Where a GEMM's results go.
 struct GemmOutput {
   Rows rows;
   int k_part_bytes;
   Store store;
-  bool activates;
+  Activates activates;
   bool is_batch;
 };
 
@@ -78,6 +80,10 @@ struct LayerParams {
     return call.packed + expert_idx * spec.layout.expert_bytes;
   }
 };
+
+constexpr bool starts_early(const LayerParams& params) {
+  return params.plan.sorting == Sorting::kNone && params.plan.deals_tasks;
+}
 
 // The kernel of a packing and an engine. Every pair has one.
 const void* layer_kernel(Packing packing, Engine engine);

@@ -109,7 +109,7 @@ class Cursor {
 // One arrival for the warp, once all its lanes have got here.
 __device__ inline void arrive_as_warp(ptx::Barrier& barrier) {
   __syncwarp();
-  if (ptx::lane_idx() == 0) barrier.arrive();
+  if (ptx::elect_one()) barrier.arrive();
 }
 
 // For the scheduler, which alone could hand that slot out again.

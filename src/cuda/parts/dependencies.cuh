@@ -4,6 +4,7 @@
 #include <cuda/atomic>
 
 #include "cuda/parts/block.cuh"
+#include "cuda/ptx/launch.cuh"
 
 namespace moesaic::gpu {
 
@@ -24,6 +25,7 @@ __device__ inline void wait_for_group(const LayerParams& params, const Task& tas
 // FC2 waits for its group later, when all else has been done.
 __device__ inline void wait_until_ready(const LayerParams& params, TaskSlot& slot, int& launch_count) {
   if (ptx::thread_idx() == kFirstTokenWarp * kWarpLanes) {
+    if (launch_count < slot.task.after_launch_count) ptx::wait_for_earlier_kernels();
     while (launch_count < slot.task.after_launch_count) {
       launch_count = Counter(params.counters->launch).load(cuda::memory_order_acquire);
     }
@@ -56,6 +58,7 @@ __device__ inline void publish_tasks(const LayerParams& params, Block& block) {
 // counters again.
 __device__ inline void clear_counters_if_last(const LayerParams& params) {
   if (ptx::warp_idx() != kFirstTokenWarp || params.counters == nullptr) return;
+  ptx::wait_for_earlier_kernels();
   Counters& counters = *params.counters;
   const int lane = ptx::lane_idx();
   const int num_departed =

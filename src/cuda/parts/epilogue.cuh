@@ -14,24 +14,34 @@
 namespace moesaic::gpu {
 
 // Starts copying the strip's row scales and biases, where it has any, so that the main loop hides the wait.
-// This and all below are for the warps with the first part of K, so warp i has strip i.
-__device__ inline void fetch_row_terms(const LayerParams& params, Block& block, const Task& task) {
+__device__ inline void fetch_row_terms(const LayerParams& params, Block& block, const Task& task,
+                                       int strip_idx) {
   const GemmLayout& gemm = params.gemm(task.kind).layout;
   if (gemm.row_scales_offset == 0 && gemm.biases_offset == 0) return;
-  const int strip_idx = ptx::warp_idx(), lane = ptx::lane_idx();
+  const int lane = ptx::lane_idx();
   const int64_t offset = lane < kStripRows ? gemm.row_scales_offset : gemm.biases_offset;
   const auto* column = reinterpret_cast<const float*>(params.expert(task.expert_idx) + offset);
   ptx::copy_4_bytes(&block.row_terms[strip_idx][lane],
                     column + (task.span.first + strip_idx) * kStripRows + lane % kStripRows, offset != 0);
 }
 
+struct StripLane {
+  int strip_idx;  // Within the tile.
+  int lane;
+};
+
 // result = accumulator x scale + bias, for the lane's even row (x) and odd row (y).
 struct RowTerms {
   float2 scale, bias;
+
+  [[nodiscard]] __device__ float4 applied_to(const float* octet_sums) const {
+    return {ptx::pinned_fma(octet_sums[0], scale.x, bias.x), ptx::pinned_fma(octet_sums[1], scale.x, bias.x),
+            ptx::pinned_fma(octet_sums[2], scale.y, bias.y), ptx::pinned_fma(octet_sums[3], scale.y, bias.y)};
+  }
 };
 
 __device__ inline RowTerms row_terms(const LayerParams& params, const Block& block, const TaskSlot& slot,
-                                     float decode_factor) {
+                                     StripLane own, float decode_factor) {
   const Task& task = slot.task;
   const GemmLayout& gemm = params.gemm(task.kind).layout;
   const GemmScales stored = slot.scales[LayerParams::gemm_idx(task.kind)];
@@ -44,83 +54,93 @@ __device__ inline RowTerms row_terms(const LayerParams& params, const Block& blo
 
   ptx::wait_for_copies();
   __syncwarp();
-  const auto* fetched =
-      reinterpret_cast<const float2*>(block.row_terms[ptx::warp_idx()].data()) + ptx::lane_idx() / 4;
+  const auto* fetched = reinterpret_cast<const float2*>(block.row_terms[own.strip_idx].data()) + own.lane / 4;
   if (gemm.row_scales_offset != 0) terms.scale = {terms.scale.x * fetched[0].x, terms.scale.y * fetched[0].y};
   if (gemm.biases_offset != 0 && task.k_part == 0) terms.bias = fetched[kStripRows / 2];
   return terms;
 }
 
-// Where a batch of results goes. `first_row` is the first of the tile's rows that the batch has.
+// Where a lane's results go. It is worked out once, since loads queue behind the stores once those begin.
 struct Destination {
-  const GemmOutput& output;
-  int first_row, rows_left;
-  int first_column;  // Of the strip, before gating halves it.
-  int end_column;
+  Store store;
+  Rows rows;      // From the lane's first row and column.
+  int rows_left;  // Counted from that row.
 };
 
-// With a gate, lane 4g + t has column g of two tokens.
+// Lane 4g + t has the tokens 2t and 2t + 1 of each octet: their column g with a gate, and otherwise their
+// columns 2g and 2g + 1. Gated 16-bit results are transposed, to columns 2t and 2t + 1 of token g.
+__device__ inline Destination destination_of(const Gemm& gemm, const Task& task, StripLane own) {
+  const GemmOutput& output = gemm.output;
+  const int g = own.lane >> 2, t = own.lane & 3,
+            first_column = (task.span.first + own.strip_idx) * kStripRows;
+  const bool is_gated = output.activates == Activates::kGated, is_fp32 = output.store == Store::kFp32;
+  const bool transposes = is_gated && !is_fp32;
+  const int row = transposes ? g : 2 * t;
+  const int column = is_gated ? first_column / 2 + (transposes ? 2 * t : g) : first_column + 2 * g;
+  // In the workspace a strip's padding is stored too, as zeros, since whole vectors of it will be read.
+  const bool is_stored = (output.is_batch ? column : first_column) < gemm.layout.num_rows;
+  std::byte* first_row = output.rows.row((output.is_batch ? task.chunk.first : 0) + task.rows.first + row);
+  return {.store = output.store,
+          .rows = {first_row + (task.k_part * output.k_part_bytes + column * (is_fp32 ? 4 : 2)),
+                   output.rows.row_bytes},
+          .rows_left = is_stored ? task.rows.count - row : 0};
+}
+
 template <size_t kOctets>
 __device__ void store_gated(const Destination& to, const LaneResults<kOctets>& results) {
-  const int lane = ptx::lane_idx(), g = lane / 4, t = lane % 4;
-  const Rows rows = to.output.rows;
-  if (to.output.store == Store::kFp32) {
-    const Rows own{rows.row(to.first_row + 2 * t) + (to.first_column / 2 + g) * sizeof(float),
-                   rows.row_bytes};
+  const auto store = [&](int row, uint32_t word) {
+    ptx::store_if(row < to.rows_left, to.rows.row(row), word);
+  };
+  if (to.store == Store::kFp32) {
 #pragma unroll
     for (int octet = 0, row = 0; octet < kOctets; ++octet, row += kOctetTokens) {
-      ptx::store_if(row < to.rows_left - 2 * t, own.row(row), __float_as_uint(results[octet].x));
-      ptx::store_if(row + 1 < to.rows_left - 2 * t, own.row(row + 1), __float_as_uint(results[octet].y));
+      store(row, __float_as_uint(results[octet].x)), store(row + 1, __float_as_uint(results[octet].y));
     }
-    return;
-  }
-  const Rows own{rows.row(to.first_row + g) + (to.first_column + 4 * t), rows.row_bytes};
+  } else {
 #pragma unroll
-  for (int octet = 0, row = 0; octet < kOctets; ++octet, row += kOctetTokens) {
-    const uint32_t tokens = round_pair(results[octet].x, results[octet].y, to.output.store == Store::kFp16);
-    ptx::store_if(row < to.rows_left - g, own.row(row), ptx::transpose_matrix(tokens));
+    for (int octet = 0, row = 0; octet < kOctets; ++octet, row += kOctetTokens) {
+      store(row,
+            ptx::transpose_matrix(round_pair(results[octet].x, results[octet].y, to.store == Store::kFp16)));
+    }
   }
 }
 
-// Without, it has columns 2g and 2g + 1 of two tokens.
-template <size_t kOctets>
-__device__ void store_plain(const LayerParams& params, const Destination& to, int k_part,
-                            const LaneResults<kOctets>& results) {
-  const int lane = ptx::lane_idx(), first_row = to.first_row + lane % 4 * 2,
-            column = to.first_column + lane / 4 * 2;
-  const int rows_left = column < to.end_column ? to.rows_left - lane % 4 * 2 : 0;
-  const auto for_each_token = [&](int element_bytes, auto store) {
-    const Rows own{to.output.rows.row(first_row) + (k_part * to.output.k_part_bytes + column * element_bytes),
-                   to.output.rows.row_bytes};
+// Calls visit(row, even column's result, odd column's) for each of the lane's tokens.
+template <size_t kOctets, class Visitor>
+__device__ void for_each_token(const LaneResults<kOctets>& results, Visitor visit) {
 #pragma unroll
-    for (int octet = 0, row = 0; octet < kOctets; ++octet, row += kOctetTokens) {
-      store(row, own.row(row), results[octet].x, results[octet].z);
-      store(row + 1, own.row(row + 1), results[octet].y, results[octet].w);
-    }
-  };
-  const auto store_16_bit = [&](bool is_fp16) {
-    for_each_token(2, [&](int row, std::byte* address, float even, float odd) {
-      ptx::store_if(row < rows_left, address, round_pair(even, odd, is_fp16));
-    });
-  };
-
-  if (to.output.store == Store::kBf16) {
-    store_16_bit(false);
-  } else if (to.output.store == Store::kFp16) {
-    store_16_bit(true);
-  } else if (to.output.store == Store::kFp32) {
-    for_each_token(4, [&](int row, std::byte* address, float even, float odd) {
-      ptx::store_if(row < rows_left, address, float2{even, odd});
-    });
-  } else {
-    const StridedMatrix& out = params.call.out;
-    for_each_token(0, [&](int row, std::byte*, float even, float odd) {
-      const uint32_t pair = round_pair(even, odd, out.dtype == DType::kFp16);
-      if (row < rows_left) out.at<uint16_t>(first_row + row, column) = pair;
-      if (row < rows_left && column + 1 < to.end_column)
-        out.at<uint16_t>(first_row + row, column + 1) = pair >> 16;
-    });
+  for (int octet = 0, row = 0; octet < kOctets; ++octet, row += kOctetTokens) {
+    visit(row, results[octet].x, results[octet].z), visit(row + 1, results[octet].y, results[octet].w);
   }
+}
+
+template <size_t kOctets>
+__device__ void store_plain(const Destination& to, const LaneResults<kOctets>& results) {
+  const auto store = [&](int row, auto pair) { ptx::store_if(row < to.rows_left, to.rows.row(row), pair); };
+  if (to.store == Store::kBf16) {
+    for_each_token(results,
+                   [&](int row, float even, float odd) { store(row, round_pair(even, odd, false)); });
+  } else if (to.store == Store::kFp16) {
+    for_each_token(results, [&](int row, float even, float odd) { store(row, round_pair(even, odd, true)); });
+  } else {
+    for_each_token(results, [&](int row, float even, float odd) { store(row, float2{even, odd}); });
+  }
+}
+
+// For a linear layer's output whose columns cannot be stored in pairs.
+template <size_t kOctets>
+__device__ void store_strided(const LayerParams& params, const Task& task, StripLane own, int rows_left,
+                              const LaneResults<kOctets>& results) {
+  const StridedMatrix& out = params.call.out;
+  const int first_token = task.chunk.first + task.rows.end() - rows_left;
+  const int column = (task.span.first + own.strip_idx) * kStripRows + own.lane / 4 * 2;
+  for_each_token(results, [&](int row, float even, float odd) {
+    if (row >= rows_left) return;
+    const uint32_t pair = round_pair(even, odd, out.dtype == DType::kFp16);
+    out.at<uint16_t>(first_token + row, column) = pair;
+    if (column + 1 < params.spec.layout.intermediate)
+      out.at<uint16_t>(first_token + row, column + 1) = pair >> 16;
+  });
 }
 
 // Registers cannot be indexed, so each batch has its own few instructions here, and all share the rest.
@@ -133,43 +153,50 @@ __device__ LaneResults<kOctets> scale_batch(const std::array<float, kNumSums>& s
   LaneResults<kOctets> results;
 #pragma unroll
   for (int octet = 0; octet < kOctets; ++octet) {
-    const float* own = &sums[(kFirstBatch * kOctets + octet) * kOctetSums];
-    results[octet] = {ptx::pinned_fma(own[0], terms.scale.x, terms.bias.x),
-                      ptx::pinned_fma(own[1], terms.scale.x, terms.bias.x),
-                      ptx::pinned_fma(own[2], terms.scale.y, terms.bias.y),
-                      ptx::pinned_fma(own[3], terms.scale.y, terms.bias.y)};
+    results[octet] = terms.applied_to(&sums[(kFirstBatch * kOctets + octet) * kOctetSums]);
   }
   return results;
 }
 
+// FC2's case. Its K may be so short that the loop below would cost as much as the tile's MMAs.
+template <size_t kNumSums>
+__device__ void store_unrolled(const Destination& to, int num_rows, RowTerms terms,
+                               const std::array<float, kNumSums>& sums) {
+#pragma unroll
+  for (int octet = 0, row = 0; octet < kNumSums / kOctetSums; ++octet, row += kOctetTokens) {
+    if (row >= num_rows) break;
+    const float4 result = terms.applied_to(&sums[octet * kOctetSums]);
+    ptx::store_if(row < to.rows_left, to.rows.row(row), round_pair(result.x, result.z, false));
+    ptx::store_if(row + 1 < to.rows_left, to.rows.row(row + 1), round_pair(result.y, result.w, false));
+  }
+}
+
 template <int kBatchOctets, size_t kNumSums>
 __device__ void store_strip(const LayerParams& params, const Block& block, const TaskSlot& slot,
-                            float decode_factor, const std::array<float, kNumSums>& sums) {
-  constexpr int kBatchTokens = kBatchOctets * kOctetTokens,
-                kMaxBatches = kNumSums / (kBatchOctets * kOctetSums);
+                            StripLane own, float decode_factor, const std::array<float, kNumSums>& sums) {
+  constexpr int kBatchTokens = kBatchOctets * kOctetTokens;
+  constexpr bool kHasOneBatch = kNumSums == kBatchOctets * kOctetSums;
   const Task& task = slot.task;
   const Gemm& gemm = params.gemm(task.kind);
-  const RowTerms terms = row_terms(params, block, slot, decode_factor);
-  const int first_column = (task.span.first + ptx::warp_idx()) * kStripRows;
-  if (first_column >= gemm.layout.num_rows) return;
-  // In the workspace a strip's padding is stored too, as zeros, since whole vectors of it will be read.
-  const int end_column = gemm.output.is_batch ? gemm.layout.num_rows : first_column + kStripRows;
+  const RowTerms terms = row_terms(params, block, slot, own, decode_factor);
+  const Activates activates = gemm.output.activates;
+  Destination to = destination_of(gemm, task, own);
+  if (!kHasOneBatch && activates == Activates::kNo && to.store == Store::kBf16) {
+    return store_unrolled(to, task.rows.count, terms, sums);
+  }
+  const int num_batches = kHasOneBatch ? 1 : ceil_div<unsigned>(task.rows.count, kBatchTokens);
 #pragma unroll 1
-  for (int batch_idx = 0; batch_idx < kMaxBatches; ++batch_idx) {
-    const Destination to{.output = gemm.output,
-                         .first_row = (gemm.output.is_batch ? task.chunk.first : 0) + task.rows.first +
-                                      batch_idx * kBatchTokens,
-                         .rows_left = task.rows.count - batch_idx * kBatchTokens,
-                         .first_column = first_column,
-                         .end_column = end_column};
+  for (int batch_idx = 0; batch_idx < num_batches; ++batch_idx) {
     LaneResults<kBatchOctets> results = scale_batch<kBatchOctets>(sums, batch_idx, terms);
-    if (gemm.output.activates) activate(params.spec.activation, results);
-    if (gemm.output.activates && params.spec.layout.kind == LayerKind::kGatedExperts) {
+    if (activates != Activates::kNo) activate(params.spec.activation, results);
+    if (activates == Activates::kGated) {
       store_gated(to, results);
+    } else if (to.store == Store::kStridedOut) {
+      store_strided(params, task, own, to.rows_left, results);
     } else {
-      store_plain(params, to, task.k_part, results);
+      store_plain(to, results);
     }
-    if (to.rows_left <= kBatchTokens) break;
+    to.rows.data = to.rows.row(kBatchTokens), to.rows_left -= kBatchTokens;
   }
 }
 

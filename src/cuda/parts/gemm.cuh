@@ -60,19 +60,25 @@ __device__ void multiply_within(const LayerParams& params, Block& block, const T
   std::array<float, kMaxOctets * kOctetSums> sums{};
   with_width<kMinOctets, kMaxOctets>(num_octets, [&]<int kOctets> {
     for_each_stage(params, block, task, ring, [&](const std::byte* stage, int num_atoms) {
-      const StageOperands<Weights> operands{.tokens = stage,
-                                            .token_scales = stage + shape.scales_offset(kRules, num_strips),
-                                            .weights = reinterpret_cast<const Atom*>(stage + strip_offset),
-                                            .atom_stride = kIsRowMajor ? num_strips : 1,
-                                            .first_atom = share.k_part,
-                                            .end_atom = num_atoms,
-                                            .shape = shape,
-                                            .lane = lane};
+      const StageOperands<Weights> operands{
+          .tokens = stage,
+          .token_scales = stage + shape.token_scales_offset(kRules, num_strips),
+          .atom_scales =
+              reinterpret_cast<const AtomScales*>(stage + shape.atom_scales_offset(kRules, num_strips)) +
+              share.strip_idx,
+          .weights = reinterpret_cast<const Atom*>(stage + strip_offset),
+          .num_strips = num_strips,
+          .first_atom = share.k_part,
+          .end_atom = num_atoms,
+          .shape = shape,
+          .lane = lane};
       Engine::template multiply<Weights, kOctets>(operands, sums.data());
     });
   });
   if constexpr (kRules.splits_k) join_k_parts(block, task, share, sums);
-  if (share.k_part == 0) store_strip<kBatchOctets>(params, block, slot, Weights::kDecodeFactor, sums);
+  // Asked for again, these hold no register through the main loop. The first part of K has warp i on strip i.
+  const StripLane own{ptx::warp_idx(), ptx::lane_idx()};
+  if (share.k_part == 0) store_strip<kBatchOctets>(params, block, slot, own, Weights::kDecodeFactor, sums);
 }
 
 // Narrow tiles are over so soon that clearing and passing a wide tile's accumulators would show.
@@ -86,13 +92,13 @@ __device__ void multiply_tile(const LayerParams& params, Block& block, const Tas
     if constexpr (kRules.splits_k) sit_out_join(slot.task);
     return;
   }
-  if (share.k_part == 0) fetch_row_terms(params, block, slot.task);
+  if (share.k_part == 0) fetch_row_terms(params, block, slot.task, share.strip_idx);
   const auto num_octets = ptx::uniform(ceil_div<unsigned>(slot.task.stage.token_rows, kOctetTokens));
   if (num_octets <= kNarrow) {
     multiply_within<Weights, Engine, 1, kNarrow, kNarrow>(params, block, slot, ring, share, num_octets);
   } else {
-    multiply_within<Weights, Engine, kNarrow + 1, kMaxOctets, kNarrow>(params, block, slot, ring, share,
-                                                                       num_octets);
+    multiply_within<Weights, Engine, kNarrow + 1, kMaxOctets, 2>(params, block, slot, ring, share,
+                                                                 num_octets);
   }
 }
 

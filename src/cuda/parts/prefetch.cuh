@@ -13,10 +13,11 @@ namespace moesaic::gpu {
 // and each block asks for its own slice of the start of that expert.
 __device__ inline void prefetch_weights(const LayerParams& params) {
   const int slot = ptx::lane_idx(), bytes = params.plan.prefetch_bytes;
-  if (bytes == 0 || slot >= params.call.top_k) return;
+  if (params.plan.sorting != Sorting::kInEveryBlock || slot >= params.call.top_k) return;
   const int expert_idx =
       expert_of(params, load_id(params.call.topk_ids, id_address(params.call.topk_ids, 0, slot)));
-  if (expert_idx != kNoExpert) ptx::prefetch_to_l2(params.expert(expert_idx) + blockIdx.x * bytes, bytes);
+  if (expert_idx != kNoExpert && bytes > 0)
+    ptx::prefetch_to_l2(params.expert(expert_idx) + blockIdx.x * bytes, bytes);
 }
 
 }  // namespace moesaic::gpu

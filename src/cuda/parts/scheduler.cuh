@@ -32,11 +32,12 @@ class Claim {
 
 template <TileRules kRules>
 __device__ CountedChunk wait_for_count(const LayerParams& params, const Block& block, Span tokens) {
-  CountedChunk chunk{.tokens = tokens,
-                     .is_last = tokens.end() == params.call.num_tokens,
-                     .is_staged = params.is_staged,
-                     .num_rows = tokens.count,
-                     .num_groups = ceil_div(tokens.count, kRules.max_tokens)};
+  CountedChunk chunk{
+      .tokens = tokens,
+      .is_last = tokens.end() == params.call.num_tokens,
+      .is_staged = params.is_staged,
+      .num_rows = tokens.count,
+      .num_groups = quotient(tokens.count + params.plan.group_tokens - 1, params.plan.group_tokens)};
   if (params.plan.sorting == Sorting::kNone) return chunk;
   CountedBarrier::sync();
   chunk.num_rows = block.starts[kMaxExperts].row, chunk.num_groups = block.starts[kMaxExperts].group;

@@ -52,8 +52,9 @@ __device__ void gather_rows(const LayerParams& params, Block& block, const Task&
   const auto* scales = kRules.has_token_scales
                            ? reinterpret_cast<const float*>(input.scales.row(source_row(scale_row)))
                            : nullptr;
-  const int scales_offset = shape.scales_offset(kRules, task.span.count) + scale_row * sizeof(float);
+  const int scales_offset = shape.token_scales_offset(kRules, task.span.count) + scale_row * sizeof(float);
 
+  if (starts_early(params)) ptx::wait_for_earlier_kernels();
   if (task.kind == TaskKind::kFc2) wait_for_group(params, task);  // Last, so that the loads follow at once.
 #pragma unroll 1
   for (int stage_atom = atoms.first; stage_atom < atoms.end(); stage_atom += shape.atoms) {

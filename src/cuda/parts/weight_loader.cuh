@@ -6,6 +6,7 @@
 
 #include "cuda/parts/block.cuh"
 #include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/launch.cuh"
 #include "format/packings.h"
 
 namespace moesaic::gpu {
@@ -31,6 +32,16 @@ __device__ void copy_packed(const LayerParams& params, const Task& task, const S
     ptx::copy_bulk(to, from, bytes, copy.landed, copy.policy);
     to += task.stage.atoms * kRules.atom_bytes, from += gemm.num_atoms * kRules.atom_bytes;
   }
+  if constexpr (kRules.has_atom_scales) {
+    const int scale_bytes = task.span.count * sizeof(AtomScales);
+    to = copy.to + task.stage.atoms * task.span.count * kRules.atom_bytes;
+    from = params.expert(task.expert_idx) + gemm.atom_scale_offset(task.span.first, copy.atoms.first);
+#pragma unroll 1
+    for (int copies_left = copy.atoms.count; copies_left > 0; --copies_left) {
+      ptx::copy_bulk(to, from, scale_bytes, copy.landed, ptx::l2_policy(false));
+      to += scale_bytes, from += gemm.num_strips * sizeof(AtomScales);
+    }
+  }
 }
 
 template <TileRules kRules>
@@ -47,10 +58,29 @@ __device__ void copy_row_major(const LayerParams& params, const Task& task, cons
   }
 }
 
+// What a linear layer's first tile can do while an earlier kernel may still be writing its weights.
+template <class Weights, TileRules kRules>
+__device__ void prefetch_strips(const LayerParams& params, const Task& task) {
+  const int lane = ptx::lane_idx();
+  if constexpr (is_row_major(Weights::kPacking)) {
+    if (lane == 0) ptx::prefetch_map(params.weight_maps[0]);
+  } else if (lane < task.span.count) {
+    const int num_atoms = std::min(
+        quotient(params.plan.prefetch_bytes, task.span.count * kRules.atom_bytes) + 1, task.atoms.count);
+    const int64_t offset =
+        params.gemms[0].layout.atom_offset(task.span.first + lane, task.atoms.first, kRules.atom_bytes);
+    ptx::prefetch_to_l2(params.expert(0) + offset, num_atoms * kRules.atom_bytes);
+  }
+}
+
 // Calls before_last_stage() once the ring has room for that stage, or at once if it is the only one.
 template <class Weights, TileRules kRules, class Action>
 __device__ void stream_weights(const LayerParams& params, Block& block, const Task& task, TaskSlot& slot,
                                Cursor& ring, Action before_last_stage) {
+  if (starts_early(params)) {
+    prefetch_strips<Weights, kRules>(params, task);
+    ptx::wait_for_earlier_kernels();
+  }
   const bool has_one_stage = task.stage.atoms == task.atoms.count;
   if (has_one_stage) before_last_stage();
   const ptx::L2Policy policy = ptx::l2_policy(task.is_only_group);
@@ -65,7 +95,8 @@ __device__ void stream_weights(const LayerParams& params, Block& block, const Ta
     if (!has_one_stage && copy.atoms.end() == task.atoms.end()) before_last_stage();
     if (ptx::elect_one()) {
       const int scale_bytes = atom == task.atoms.first ? sizeof(slot.scales) : 0;
-      full.arrive_expecting(task.span.count * copy.atoms.count * kRules.atom_bytes + scale_bytes);
+      constexpr int kAtomBytes = kRules.atom_bytes + (kRules.has_atom_scales ? sizeof(AtomScales) : 0);
+      full.arrive_expecting(task.span.count * copy.atoms.count * kAtomBytes + scale_bytes);
       if (scale_bytes > 0) {
         ptx::copy_bulk(&slot.scales, params.expert(task.expert_idx), scale_bytes, full,
                        ptx::l2_policy(false));

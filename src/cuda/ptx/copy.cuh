@@ -73,15 +73,19 @@ __device__ inline void prefetch_to_l2(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 
-// As a plain `if`, this becomes a branch around the store and all that leads to it.
+__device__ inline void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// As a plain `if`, this becomes a branch around the store and all that leads to it. Nothing in the thread
+// reads these stores back, so they do not make the compiler reload other memory.
 __device__ inline void store_if(bool is_wanted, void* to, uint32_t word) {
   asm volatile(
       "{ .reg .pred wanted;\n"
       "  setp.ne.u32 wanted, %2, 0;\n"
       "  @wanted st.global.u32 [%0], %1; }"
       :
-      : "l"(to), "r"(word), "r"(uint32_t{is_wanted})
-      : "memory");
+      : "l"(to), "r"(word), "r"(uint32_t{is_wanted}));
 }
 
 __device__ inline void store_if(bool is_wanted, void* to, float2 pair) {
@@ -90,8 +94,7 @@ __device__ inline void store_if(bool is_wanted, void* to, float2 pair) {
       "  setp.ne.u32 wanted, %3, 0;\n"
       "  @wanted st.global.v2.f32 [%0], {%1, %2}; }"
       :
-      : "l"(to), "f"(pair.x), "f"(pair.y), "r"(uint32_t{is_wanted})
-      : "memory");
+      : "l"(to), "f"(pair.x), "f"(pair.y), "r"(uint32_t{is_wanted}));
 }
 
 }  // namespace moesaic::ptx
