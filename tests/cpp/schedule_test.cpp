@@ -7,38 +7,45 @@
 #include <array>
 #include <map>
 #include <random>
+#include <utility>
 #include <vector>
 
-#include "format/nvfp4.h"
+#include "format/packings.h"
 #include "plan/launch_plan.h"
 
 namespace moesaic {
 namespace {
 
-constexpr int kAtomBytes = sizeof(Nvfp4::Atom);
+// Between them, these have every kind of rule that a packing can bring.
+constexpr std::array kPackings{Packing::kNvfp4, Packing::kFp8ForFp8, Packing::kBf16};
 
 // One chunk of a random layer under random, and often skewed, routing.
 struct Chunk {
-  ExpertLayout layout;
-  LaunchPlan plan;
-  Span tokens;
-  ScheduleStart start;
-  std::vector<int> expert_rows;
-  std::vector<Task> tasks;  // Up to the kEndOfChunk.
-  ScheduleStart next_start;
+  LayerSpec spec{};
+  LaunchPlan plan{};
+  CountedChunk counted{};
+  ScheduleStart start{.task_idx = 1000, .launch_count = 100};
+  std::vector<int> expert_rows{};
+  std::vector<Task> tasks{};  // Up to the kEndOfChunk.
+  ScheduleStart next_start{};
+
+  [[nodiscard]] TileRules rules() const { return tile_rules(plan.engine, spec.layout.atom.packing); }
+  [[nodiscard]] int count(TaskKind kind) const {
+    return static_cast<int>(std::ranges::count(tasks, kind, &Task::kind));
+  }
 };
 
 template <TileRules kRules>
-void list_tasks(Chunk& chunk, bool stages_tokens) {
+void list_tasks(Chunk& chunk) {
   std::vector<ExpertRoutes> expert_of_group;
-  for (int expert_idx = 0, first_row = 0; const int num_rows : chunk.expert_rows) {
-    const Span groups{static_cast<int>(expert_of_group.size()), ceil_div(num_rows, kRules.max_tokens)};
-    expert_of_group.insert(expert_of_group.end(), groups.count, {expert_idx, {first_row, num_rows}, groups});
-    ++expert_idx;
-    first_row += num_rows;
+  for (int expert_idx = 0; const int num_rows : chunk.expert_rows) {
+    const Span groups{static_cast<int>(expert_of_group.size()), ceil_div(num_rows, chunk.plan.group_tokens)};
+    expert_of_group.insert(expert_of_group.end(), groups.count,
+                           {expert_idx++, {chunk.counted.num_rows, num_rows}, groups});
+    chunk.counted.num_rows += num_rows;
   }
-  const Schedule<kRules> schedule(chunk.layout, chunk.plan, chunk.tokens,
-                                  static_cast<int>(expert_of_group.size()), stages_tokens, chunk.start);
+  chunk.counted.num_groups = static_cast<int>(expert_of_group.size());
+  const Schedule<kRules> schedule(chunk.spec.layout, chunk.plan, chunk.counted, chunk.start);
   for (int idx = chunk.start.task_idx;; ++idx) {
     const Task task = schedule.task(idx, [&](int group_idx) { return expert_of_group.at(group_idx); });
     if (task.kind == TaskKind::kEndOfChunk) break;
@@ -50,31 +57,44 @@ void list_tasks(Chunk& chunk, bool stages_tokens) {
 Chunk random_chunk(unsigned seed) {
   std::mt19937 random(seed);
   const auto up_to = [&](int most) { return std::uniform_int_distribution(1, most)(random); };
-  const auto small_or_up_to = [&](int most) { return up_to(up_to(2) == 1 ? std::min(most, 12) : most); };
-  const ExpertLayout layout = expert_layout(16 * small_or_up_to(448), 16 * small_or_up_to(192),
-                                            small_or_up_to(kMaxExperts), kAtomBytes);
-  const Batch batch{.num_tokens = small_or_up_to(3000), .top_k = small_or_up_to(kMaxTopK)};
+  const auto toss = [&] { return up_to(2) == 1; };
+  const auto small_or_up_to = [&](int most) { return up_to(toss() ? std::min(most, 12) : most); };
+
+  const auto kind = static_cast<LayerKind>(up_to(3) - 1);
+  const bool is_linear = kind == LayerKind::kLinear;
+  const Packing packing = kPackings.at(up_to(kPackings.size()) - 1);
+  Chunk chunk;
+  chunk.spec.layout = expert_layout({.kind = kind,
+                                     .atom = atom_shape(packing),
+                                     .hidden = 16 * small_or_up_to(448),
+                                     .intermediate = 16 * small_or_up_to(192),
+                                     .num_experts = is_linear ? 1 : small_or_up_to(kMaxExperts)});
+  if (packing == Packing::kFp8ForFp8)
+    chunk.spec.input_format = toss() ? InputFormat::kFp8Channel : InputFormat::kFp8Block;
+  if (packing == Packing::kNvfp4 && toss()) {
+    chunk.spec.input_format = InputFormat::kNvfp4;
+    chunk.spec.has_expert_input_scales = !is_linear && toss();
+  }
+
+  const Batch batch{.num_tokens = small_or_up_to(toss() ? 200 : 3000),
+                    .top_k = is_linear ? 1 : small_or_up_to(kMaxTopK)};
   const DeviceSpec gpu = describe(std::array{"h100", "rtx-pro-6000", "dgx-spark"}.at(seed % 3));
   const Engine engine = seed % 6 == 0 ? Engine::kWgmma : Engine::kMma;
-  const LaunchPlan plan =
-      plan_launch(layout, batch, gpu, {.engine = engine, .max_sms = small_or_up_to(gpu.num_sms)});
+  chunk.plan =
+      plan_launch(chunk.spec, batch, gpu, {.engine = engine, .max_sms = small_or_up_to(gpu.num_sms)});
+  chunk.counted.tokens = chunk_from(0, static_cast<int>(batch.num_tokens), chunk.plan);
+  chunk.counted.is_last = toss();
+  chunk.counted.is_staged = chunk.spec.input_format != InputFormat::kNone || toss();
 
-  Chunk chunk{.layout = layout,
-              .plan = plan,
-              .tokens = chunk_from(0, static_cast<int>(batch.num_tokens), plan),
-              .start = {.task_idx = 1000, .num_finished = 100},
-              .expert_rows = std::vector<int>(layout.num_experts),
-              .tasks = {},
-              .next_start = {}};
-  const int num_popular = up_to(layout.num_experts);
-  const int num_live_pairs = seed % 17 == 0 ? 0 : chunk.tokens.count * static_cast<int>(batch.top_k);
+  chunk.expert_rows.resize(chunk.spec.layout.num_experts);
+  const int num_popular = up_to(chunk.spec.layout.num_experts);
+  const bool is_dropped = !is_linear && seed % 17 == 0;
+  const int num_live_pairs = is_dropped ? 0 : chunk.counted.tokens.count * static_cast<int>(batch.top_k);
   for (int pair = 0; pair < num_live_pairs; ++pair) ++chunk.expert_rows.at(up_to(num_popular) - 1);
-  const bool stages_tokens = up_to(2) == 1;
-  if (engine == Engine::kWgmma) {
-    list_tasks<kWgmmaRules>(chunk, stages_tokens);
-  } else {
-    list_tasks<kMmaRules>(chunk, stages_tokens);
-  }
+  with_packing(packing, [&]<class Weights> {
+    if (engine == Engine::kWgmma) return list_tasks<tile_rules(Engine::kWgmma, Weights::kPacking)>(chunk);
+    list_tasks<tile_rules(Engine::kMma, Weights::kPacking)>(chunk);
+  });
   return chunk;
 }
 
@@ -86,74 +106,100 @@ void for_random_chunks(Check check) {
   }
 }
 
-int count_kind(const Chunk& chunk, TaskKind kind) {
-  return static_cast<int>(std::ranges::count(chunk.tasks, kind, &Task::kind));
+void expect_covered_once(const Chunk& chunk, TaskKind kind, const GemmLayout& gemm) {
+  std::map<int, Task> groups;
+  std::map<std::pair<int, int>, int> next_atoms;  // By group and strip.
+  for (const Task& task : chunk.tasks) {
+    if (task.kind != kind) continue;
+    ASSERT_GT(task.rows.count * task.span.count * task.atoms.count, 0);
+    ASSERT_LE(task.span.end(), gemm.num_strips);
+    ASSERT_EQ(groups.try_emplace(task.group_idx, task).first->second.rows.first, task.rows.first);
+    for (int strip = task.span.first; strip < task.span.end(); strip += chunk.rules().strip_multiple) {
+      ASSERT_EQ(std::exchange(next_atoms[{task.group_idx, strip}], task.atoms.end()), task.atoms.first);
+    }
+  }
+  EXPECT_EQ(next_atoms.size(), groups.size() * gemm.num_strips / chunk.rules().strip_multiple);
+  for (const auto& [place, next_atom] : next_atoms) ASSERT_EQ(next_atom, gemm.num_atoms);
+
+  std::vector<int> expert_rows(chunk.expert_rows.size());
+  for (int next_row = 0; const auto& [group_idx, task] : groups) {
+    ASSERT_EQ(std::exchange(next_row, task.rows.end()), task.rows.first);
+    expert_rows.at(task.expert_idx) += task.rows.count;
+  }
+  EXPECT_EQ(expert_rows, chunk.expert_rows);
 }
 
-TEST(Schedule, TilesCoverEveryStripOfEveryRowOnce) {
+TEST(Schedule, TilesCoverEveryAtomOfEveryRowOnce) {
   for_random_chunks([](const Chunk& chunk) {
-    for (const TaskKind kind : {TaskKind::kFc1, TaskKind::kFc2}) {
-      const int num_strips = (kind == TaskKind::kFc1 ? chunk.layout.fc1 : chunk.layout.fc2).num_strips;
-      std::vector<int> expert_rows(chunk.layout.num_experts);
-      int next_row = 0, next_strip = 0;
-      for (const Task& task : chunk.tasks) {
-        if (task.kind != kind) continue;
-        ASSERT_EQ(task.rows.first, next_row);
-        ASSERT_EQ(task.span.first, next_strip);
-        ASSERT_GT(task.rows.count * task.span.count, 0);
-        next_strip = task.span.end() % num_strips;
-        if (next_strip > 0) continue;
-        next_row = task.rows.end();
-        expert_rows.at(task.expert_idx) += task.rows.count;
-      }
-      EXPECT_EQ(expert_rows, chunk.expert_rows);
-    }
+    expect_covered_once(chunk, TaskKind::kFc1, chunk.spec.layout.fc1);
+    if (!chunk.spec.layout.is_linear()) expect_covered_once(chunk, TaskKind::kFc2, chunk.spec.layout.fc2);
   });
 }
 
 TEST(Schedule, OtherTasksCoverTheirItemsOnce) {
   for_random_chunks([](const Chunk& chunk) {
+    const auto [stage_items, finish_items, sum_items] = chunk.plan.row_items;
     std::map<TaskKind, int> ends;
     for (const Task& task : chunk.tasks) {
       if (is_tile(task.kind)) continue;
-      ASSERT_EQ(task.span.first, ends[task.kind]);
-      ends[task.kind] = task.span.end();
+      const int first = task.span.first + task.rows.first * finish_items;
+      ASSERT_EQ(std::exchange(ends[task.kind], first + task.span.count), first);
     }
-    EXPECT_EQ(ends[TaskKind::kRoute], chunk.plan.sorts_in_every_block ? 0 : chunk.layout.num_experts);
-    EXPECT_EQ(ends[TaskKind::kStage], count_kind(chunk, TaskKind::kStage) > 0 ? chunk.tokens.count : 0);
-    EXPECT_EQ(ends[TaskKind::kSum], chunk.tokens.count * ceil_div(chunk.layout.hidden, kSumItemColumns));
-    EXPECT_LE(count_kind(chunk, TaskKind::kSum), chunk.plan.num_blocks);  // A block stops at its first.
+    const int num_tokens = chunk.counted.tokens.count, num_rows = chunk.counted.num_rows;
+    const bool has_finish = !chunk.spec.layout.is_linear() && chunk.spec.input_format != InputFormat::kNone;
+    const int num_staged = chunk.spec.has_expert_input_scales ? num_rows : num_tokens;
+    EXPECT_EQ(ends[TaskKind::kRoute],
+              chunk.plan.sorting == Sorting::kByTasks ? chunk.spec.layout.num_experts : 0);
+    EXPECT_EQ(ends[TaskKind::kStage], chunk.counted.is_staged ? num_staged * stage_items : 0);
+    EXPECT_EQ(ends[TaskKind::kFinish], has_finish ? num_rows * finish_items : 0);
+    EXPECT_EQ(ends[TaskKind::kSum], num_tokens * sum_items);
+    EXPECT_LE(chunk.count(TaskKind::kSum), chunk.plan.num_blocks);  // A block stops at its first.
   });
 }
 
+// The counts of the launch and of each group, before the first task of each kind.
+struct CountsBefore {
+  std::map<TaskKind, int> launch;
+  std::map<std::pair<TaskKind, int>, int> groups;
+  int launch_total;
+
+  explicit CountsBefore(const Chunk& chunk) : launch_total(chunk.start.launch_count) {
+    std::map<int, int> group_totals;
+    for (const Task& task : chunk.tasks) {
+      launch.try_emplace(task.kind, launch_total);
+      groups.try_emplace({task.kind, task.group_idx}, group_totals[task.group_idx]);
+      launch_total += task.signal == Signal::kLaunch ? 1 : 0;
+      group_totals[task.group_idx] += task.signal == Signal::kGroup ? 1 : 0;
+    }
+  }
+};
+
 TEST(Schedule, ATaskWaitsForAllThatItReadsAndForNothingLater) {
   for_random_chunks([](const Chunk& chunk) {
-    const int earlier_chunks = chunk.start.num_finished;
-    const int prepared =
-        earlier_chunks + count_kind(chunk, TaskKind::kRoute) + count_kind(chunk, TaskKind::kStage);
-    const int multiplied = prepared + count_kind(chunk, TaskKind::kFc2);
     ASSERT_TRUE(std::ranges::is_sorted(chunk.tasks, {}, &Task::kind));
-    std::map<int, int> fc1_tiles;
+    const CountsBefore before(chunk);
     for (const Task& task : chunk.tasks) {
-      const int expected = task.kind == TaskKind::kSum ? multiplied
-                           : is_tile(task.kind)        ? prepared
-                                                       : earlier_chunks;
-      ASSERT_EQ(task.after_finished, expected);
-      ASSERT_EQ(task.after_group_tiles, task.kind == TaskKind::kFc2 ? fc1_tiles.at(task.group_idx) : 0);
-      if (task.kind == TaskKind::kFc1) ++fc1_tiles[task.group_idx];
+      const bool reads_routes = task.kind != TaskKind::kStage || chunk.plan.stages_rows;
+      const bool reads_group = task.kind == TaskKind::kFinish || task.kind == TaskKind::kFc2;
+      ASSERT_EQ(task.after_launch_count,
+                reads_routes ? before.launch.at(task.kind) : chunk.start.launch_count);
+      ASSERT_EQ(task.after_group_count, reads_group ? before.groups.at({task.kind, task.group_idx}) : 0);
+      // Only the launch's last kind of task goes uncounted, and it must: nothing would wait for its count.
+      ASSERT_EQ(task.signal == Signal::kNone, chunk.counted.is_last && task.kind == chunk.tasks.back().kind);
     }
-    EXPECT_EQ(chunk.next_start.num_finished, multiplied + count_kind(chunk, TaskKind::kSum));
+    if (chunk.counted.is_last) return;
+    EXPECT_EQ(chunk.next_start.launch_count, before.launch_total);
     EXPECT_EQ(chunk.next_start.task_idx, chunk.start.task_idx + std::ssize(chunk.tasks));
   });
 }
 
-TEST(Schedule, ATileFitsItsWarpsItsStageAndItsCounters) {
+TEST(Schedule, ATileFitsItsWarpsItsStageAndItsBuffers) {
   for_random_chunks([](const Chunk& chunk) {
-    const TileRules& rules = chunk.plan.engine == Engine::kWgmma ? kWgmmaRules : kMmaRules;
+    const TileRules rules = chunk.rules();
     const WorkspaceLayout& workspace = chunk.plan.workspace;
-    const int64_t num_counters = chunk.plan.sorts_in_every_block
-                                     ? kMaxBlockSortPairs
-                                     : (workspace.token_of_row - workspace.group_counters) / 4;
+    const int num_counters = chunk.plan.sorting == Sorting::kByTasks
+                                 ? (workspace.token_of_row - workspace.group_counters) / 4
+                                 : kMaxBlockSortPairs;
     for (const Task& task : chunk.tasks) {
       if (!is_tile(task.kind)) continue;
       ASSERT_LE(task.span.count * task.stage.k_split, kNumMathWarps);
@@ -162,37 +208,57 @@ TEST(Schedule, ATileFitsItsWarpsItsStageAndItsCounters) {
       ASSERT_LE(task.stage.token_rows, rules.max_tokens);
       ASSERT_GE(task.stage.atoms, task.stage.k_split);
       ASSERT_GE(task.stage.k_split, 1);
-      ASSERT_LE(task.stage.weights_offset(task.span.count, kAtomBytes), chunk.plan.stage_bytes);
-      ASSERT_LT(task.group_idx, num_counters);
+      ASSERT_LE(task.stage.bytes(rules, task.span.count), chunk.plan.stage_bytes);
+      ASSERT_TRUE(task.signal != Signal::kGroup || task.group_idx < num_counters);
     }
+    if (chunk.plan.row_items.sum == 0) return;
+    const int64_t num_partials = int64_t{chunk.counted.num_rows} * chunk.plan.k_parts;
+    EXPECT_LE(workspace.partials.offset + num_partials * workspace.partials.row_bytes, workspace.bytes);
   });
 }
 
 TEST(Schedule, OneTokenGivesNearlyEveryBlockOneTile) {
-  EXPECT_EQ(10 * tiles_per_group(kMmaRules, 32, 10, 132), 130);
-  EXPECT_EQ(8 * tiles_per_group(kMmaRules, 96, 8, 132), 128);
+  constexpr TileRules kRules = tile_rules(Engine::kMma, Packing::kNvfp4);
+  EXPECT_EQ(10 * tiles_per_group(kRules, 32, 10, 132), 130);
+  EXPECT_EQ(8 * tiles_per_group(kRules, 96, 8, 132), 128);
+}
+
+TEST(LaunchPlan, ARoutersMatrixFillsTheGpu) {
+  const LayerSpec spec{.layout = expert_layout({LayerKind::kLinear, atom_shape(Packing::kBf16), 4096, 512})};
+  const LaunchPlan plan = plan_launch(spec, {1, 1}, describe("h100"), {});
+  EXPECT_EQ(plan.k_parts * spec.layout.fc1.num_strips, 128);
+}
+
+void expect_fits(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu) {
+  const LaunchPlan plan = plan_launch(spec, batch, gpu, {});
+  const auto num_pairs = static_cast<int>(plan.chunk_tokens * batch.top_k);
+  const int max_groups = std::min(num_pairs, spec.layout.num_experts + num_pairs / plan.group_tokens);
+  ASSERT_LE(plan.shared_bytes(), gpu.shared_bytes);
+  ASSERT_GE(plan.num_stages, 2);
+  ASSERT_LE(plan.workspace.bytes, kMaxWorkspaceBytes);
+  ASSERT_LE(num_pairs, kMaxChunkPairs);
+  ASSERT_TRUE(plan.chunk_tokens == batch.num_tokens || plan.sorting != Sorting::kInEveryBlock);
+  ASSERT_TRUE(spec.layout.is_linear() ||
+              int64_t{plan.prefetch_bytes} * plan.num_blocks <= spec.layout.expert_bytes);
+  ASSERT_LE((plan.stages_rows ? num_pairs : plan.chunk_tokens) * plan.row_items.stage, kMaxQuotientValue);
+  ASSERT_LE(plan.chunk_tokens * plan.row_items.sum, kMaxQuotientValue);
+  ASSERT_LE(max_groups * ceil_div(spec.layout.fc1.num_strips, kNumMathWarps), kMaxQuotientValue);
 }
 
 TEST(LaunchPlan, EveryShapeFitsTheDeviceAndTheKernelsIntegers) {
   for (const char* name : {"h100", "b200", "rtx-5090"}) {
-    const DeviceSpec gpu = describe(name);
-    for (const int hidden : {16, 2880, 7168, 65536}) {
-      for (const int intermediate : {16, 768, 65536}) {
-        for (const int top_k : {1, 10, kMaxTopK}) {
-          for (const int num_tokens : {1, 8, 100, 50'000, INT32_MAX}) {
-            const ExpertLayout layout = expert_layout(hidden, intermediate, kMaxExperts, kAtomBytes);
-            const LaunchPlan plan = plan_launch(layout, {num_tokens, top_k}, gpu, {});
-            const int num_pairs = plan.chunk_tokens * top_k;
-            const int max_groups = std::min(num_pairs, kMaxExperts + num_pairs / kMmaRules.max_tokens);
-            ASSERT_LE(plan.shared_bytes(), gpu.shared_bytes);
-            ASSERT_GE(plan.num_stages, 2);
-            ASSERT_LE(plan.workspace.bytes, kMaxWorkspaceBytes);
-            ASSERT_LE(num_pairs, kMaxChunkPairs);
-            ASSERT_TRUE(plan.chunk_tokens == num_tokens || !plan.sorts_in_every_block);
-            ASSERT_LE(int64_t{plan.prefetch_bytes} * plan.num_blocks, layout.expert_bytes);
-            ASSERT_LE(plan.chunk_tokens * ceil_div(hidden, kSumItemColumns), kMaxQuotientValue);
-            ASSERT_LE(max_groups * ceil_div(layout.fc1.num_strips, kNumMathWarps), kMaxQuotientValue);
-          }
+    for (const Packing packing : kPackings) {
+      for (const auto& [hidden, intermediate] :
+           {std::pair{16, 16}, {2880, 768}, {65536, 16}, {16, 65536}, {65536, 65536}}) {
+        for (const int num_tokens : {1, 8, 100, 50'000, INT32_MAX}) {
+          const AtomShape atom = atom_shape(packing);
+          const LayerSpec experts{
+              .layout = expert_layout({LayerKind::kGatedExperts, atom, hidden, intermediate, kMaxExperts}),
+              .input_format = InputFormat::kFp8Tensor,
+              .has_expert_input_scales = true};
+          for (const int top_k : {1, 10, kMaxTopK}) expect_fits(experts, {num_tokens, top_k}, describe(name));
+          expect_fits({.layout = expert_layout({LayerKind::kLinear, atom, hidden, 4 * intermediate})},
+                      {num_tokens, 1}, describe(name));
         }
       }
     }
