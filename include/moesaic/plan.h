@@ -24,7 +24,6 @@ struct MoeConfig {
   InputFormat input_format = InputFormat::kNone;
   bool has_expert_input_scales = false;  // The first GEMM's stored input scale is [E], and not [].
   bool has_gate_bias = false, has_up_bias = false, has_down_bias = false;
-  bool is_deterministic = true;  // Otherwise a GPU may add a token's experts in any order.
 };
 
 // What a linear layer computes.

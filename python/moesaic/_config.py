@@ -21,7 +21,6 @@ class MoeConfig(NamedTuple):
     has_gate_bias: bool = False
     has_up_bias: bool = False
     has_down_bias: bool = False
-    is_deterministic: bool = True
 
 
 class LinearConfig(NamedTuple):

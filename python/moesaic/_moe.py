@@ -24,7 +24,7 @@ class MoE(PackedModule[MoeConfig]):
         input_format: What the input of each GEMM is rounded to. None keeps 16 bits.
         input_scales: For nvfp4 and fp8_tensor inputs: the first GEMM's and the second's, each [] or [E].
         expert_map: For each id, its expert here, or -1 for one held elsewhere.
-        deterministic: False lets a GPU add a token's experts in any order, where that is faster.
+        deterministic: Only True. Every sum is in a fixed order.
         device: Where the layer lives. The default is where the weights are.
         engine: "mma" or "wgmma", on a GPU. The default is the best for each batch.
         max_sms: The most SMs of a GPU that a call may occupy.
@@ -64,7 +64,8 @@ class MoE(PackedModule[MoeConfig]):
             input_scales=input_scales,
         )
         config = weights.config(activation, input_format)
-        config = config._replace(is_deterministic=as_flag("deterministic", deterministic))
+        if not as_flag("deterministic", deterministic):
+            raise ValueError("deterministic is False, but every sum is in a fixed order. Leave it True.")
         super().__init__(config, choose_device(device, [up, down]), engine, max_sms)
         if expert_map is not None:
             _check_expert_map(expert_map, config.num_experts)

@@ -49,8 +49,7 @@ MoeConfig to_moe_config(const Config& config) {
       .has_expert_input_scales = field<bool>(config, "has_expert_input_scales"),
       .has_gate_bias = field<bool>(config, "has_gate_bias"),
       .has_up_bias = field<bool>(config, "has_up_bias"),
-      .has_down_bias = field<bool>(config, "has_down_bias"),
-      .is_deterministic = field<bool>(config, "is_deterministic")};
+      .has_down_bias = field<bool>(config, "has_down_bias")};
 }
 
 LinearConfig to_linear_config(const Config& config) {

@@ -17,7 +17,6 @@ struct LayerSpec {
   bool has_expert_input_scales = false;  // FC1's stored input scale may differ between experts.
   Activation activation{};               // A linear layer has none.
   DType dtype = DType::kBf16;            // Of the output, and of tokens that are not quantised.
-  bool is_deterministic = true;
 };
 
 // A matrix with any strides, aligned only to its element.

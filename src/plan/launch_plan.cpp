@@ -24,13 +24,12 @@ constexpr int kNumLargeStages = 4;
 constexpr int64_t kPrefetchBytes = 4'000'000;
 
 // Up to about ten tokens an expert, wgmma's fixed cost for each instruction outweighs its rate. With few
-// tokens in all, mma also has the finer tiles. Its FP8 form is emulated on Hopper, and wins only by those.
+// tokens in all, mma also has the finer tiles. Its FP8 form is emulated on Hopper.
 Engine choose_engine(const ExpertLayout& layout, Batch batch, const DeviceSpec& gpu) {
   if (gpu.architecture != kHopper) return Engine::kMma;
   if (layout.is_linear())
     return batch.num_tokens <= int64_t{2} * kOctetTokens ? Engine::kMma : Engine::kWgmma;
-  if (layout.atom.packing == Packing::kFp8ForFp8)
-    return batch.num_tokens == 1 ? Engine::kMma : Engine::kWgmma;
+  if (layout.atom.packing == Packing::kFp8ForFp8) return Engine::kWgmma;
   const bool is_decode =
       batch.num_tokens <= kOctetTokens || batch.num_tokens * batch.top_k <= int64_t{10} * layout.num_experts;
   return is_decode ? Engine::kMma : Engine::kWgmma;
@@ -54,6 +53,9 @@ int choose_num_stages(const TileRules& rules, int num_pairs, int64_t weight_byte
   return num_stages;
 }
 
+// A tile this wide runs at three quarters of the rate of the widest.
+constexpr int kEfficientTokens = 64;
+
 int64_t num_linear_tiles(const GemmLayout& gemm, int64_t num_tokens, int group_tokens, int tile_strips) {
   return ceil_div(num_tokens, group_tokens) * ceil_div(gemm.num_strips, tile_strips);
 }
@@ -61,21 +63,21 @@ int64_t num_linear_tiles(const GemmLayout& gemm, int64_t num_tokens, int group_t
 // Blocks share a linear layer's K if some would otherwise have no tile. Adding the parts up takes about
 // two microseconds, so the strips must be long enough to repay it.
 int choose_k_parts(const TileRules& rules, const GemmLayout& gemm, int64_t num_tokens, int num_blocks) {
-  const int least_strip_bytes = rules.splits_k ? 128 * 1024 : 32 * 1024;
+  const int least_strip_bytes = rules.splits_k ? 256 * 1024 : 32 * 1024;
   if (gemm.num_atoms * rules.atom_bytes < least_strip_bytes) return 1;
-  const int64_t num_tiles =
-      num_linear_tiles(gemm, num_tokens, rules.max_tokens, rules.splits_k ? 1 : kNumMathWarps);
+  const int64_t num_tiles = num_linear_tiles(gemm, num_tokens, std::min(rules.max_tokens, kEfficientTokens),
+                                             rules.splits_k ? 1 : kNumMathWarps);
   return std::clamp(static_cast<int>(num_blocks / num_tiles), 1, kMaxKParts);
 }
 
 // Where tiles are still few, fewer tokens in each read less than fewer strips would.
 int choose_group_tokens(const TileRules& rules, const GemmLayout& gemm, int64_t num_tokens, int num_blocks) {
-  constexpr int kFewest = 32;
-  int tokens = rules.max_tokens;
-  while (tokens / 2 >= kFewest &&
-         2 * num_linear_tiles(gemm, num_tokens, tokens / 2, kNumMathWarps) <= num_blocks)
-    tokens /= 2;
-  return tokens;
+  const auto num_tiles = [&](int tokens) {
+    return num_linear_tiles(gemm, num_tokens, tokens, kNumMathWarps);
+  };
+  if (2 * num_tiles(kEfficientTokens / 2) <= num_blocks) return kEfficientTokens / 2;
+  return num_tiles(kEfficientTokens) <= num_blocks ? std::min(rules.max_tokens, kEfficientTokens)
+                                                   : rules.max_tokens;
 }
 
 // The rows of a group, under even routing.
@@ -89,7 +91,7 @@ int typical_group_rows(int group_tokens, int num_pairs, int num_experts) {
 LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu,
                        const PlanOptions& options) {
   constexpr int64_t kLineBytes = 128;
-  constexpr int kFinishTaskItems = 4 * kNumMathWarps;
+  constexpr int kFinishTaskSegments = 16 * kNumMathWarps;
   const ExpertLayout& layout = spec.layout;
   const Engine engine = options.engine.value_or(choose_engine(layout, batch, gpu));
   const TileRules rules = tile_rules(engine, layout.atom.packing);
@@ -115,8 +117,10 @@ LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu
       std::min(idle_bytes / batch.top_k, expert_atoms * layout.atom.bytes) / num_blocks;
 
   const int k_parts = layout.is_linear() ? choose_k_parts(rules, layout.fc1, num_tokens, num_blocks) : 1;
+  const int item_segments = is_small ? 1 : 4;  // Short items are over sooner, and long ones take less work.
   const auto rounded_items = [&](int width) {
-    return spec.input_format == InputFormat::kFp8Channel ? 1 : ceil_div(width, kSegmentColumns);
+    return spec.input_format == InputFormat::kFp8Channel ? 1
+                                                         : ceil_div(width, item_segments * kSegmentColumns);
   };
   const int sum_columns = !layout.is_linear() || k_parts > 1 ? layout.output_columns() : 0;
   const bool has_finish = !layout.is_linear() && spec.input_format != InputFormat::kNone;
@@ -136,7 +140,7 @@ LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu
                               ? choose_group_tokens(rules, layout.fc1, num_tokens, num_blocks / k_parts)
                               : rules.max_tokens,
           .k_parts = k_parts,
-          .group_finish_tasks = has_finish ? ceil_div(group_segments, kFinishTaskItems) : 0,
+          .group_finish_tasks = has_finish ? ceil_div(group_segments, kFinishTaskSegments) : 0,
           .row_items = {.stage = rounded_items(layout.hidden),
                         .finish = rounded_items(layout.intermediate),
                         .sum = ceil_div(sum_columns, kSegmentColumns)},

@@ -24,7 +24,7 @@ constexpr int kControlBytes = 19 * 1024;  // The shared memory before the stages
 // Who sorts the pairs by expert.
 enum class Sorting : uint8_t { kNone, kInEveryBlock, kByTasks };
 
-// The items that each task makes of one row. An item is a segment, unless a scale spans the row.
+// The items that each task makes of one row. An item is one segment or more.
 struct RowItems {
   int stage, finish;
   int sum;  // Zero where tiles write the output themselves.

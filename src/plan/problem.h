@@ -31,8 +31,7 @@ constexpr LayerSpec spec_of(const MoeConfig& config) {
           .input_format = config.input_format,
           .has_expert_input_scales = config.has_expert_input_scales,
           .activation = config.activation,
-          .dtype = config.dtype,
-          .is_deterministic = config.is_deterministic};
+          .dtype = config.dtype};
 }
 
 constexpr LayerSpec spec_of(const LinearConfig& config) {

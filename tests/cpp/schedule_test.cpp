@@ -223,8 +223,8 @@ TEST(Schedule, OneTokenGivesNearlyEveryBlockOneTile) {
   EXPECT_EQ(8 * tiles_per_group(kRules, 96, 8, 132), 128);
 }
 
-TEST(LaunchPlan, ARoutersMatrixFillsTheGpu) {
-  const LayerSpec spec{.layout = expert_layout({LayerKind::kLinear, atom_shape(Packing::kBf16), 4096, 512})};
+TEST(LaunchPlan, BlocksShareTheKOfAFewLongRows) {
+  const LayerSpec spec{.layout = expert_layout({LayerKind::kLinear, atom_shape(Packing::kBf16), 8192, 512})};
   const LaunchPlan plan = plan_launch(spec, {1, 1}, describe("h100"), {});
   EXPECT_EQ(plan.k_parts * spec.layout.fc1.num_strips, 128);
 }

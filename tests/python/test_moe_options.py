@@ -157,14 +157,14 @@ class TestExpertMap:
 
 @for_tokens(3, 200, 1100)
 @for_pairings([Pairing("nvfp4"), Pairing("fp8_block", "fp8_block"), Pairing("fp16")])
-def test_a_sum_in_any_order(backend, pairing, num_tokens):
+def test_empty_slots_and_an_output_in_place(backend, pairing, num_tokens):
     case = moe_case(pairing, num_tokens)
     ids = case.inputs[1].clone()
     ids[1], ids[::3, 0] = -1, -1
     case = case.routed(ids)
-    case.check_on(backend, deterministic=False)
+    case.check_on(backend)
     x, *routing = case.inputs_on(backend.device)
-    case.check(case.build(backend, deterministic=False)(x, *routing, out=x))
+    case.check(case.build(backend)(x, *routing, out=x))
 
 
 @for_tokens(3, 600)

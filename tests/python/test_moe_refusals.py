@@ -70,6 +70,7 @@ def arguments_on(device):
         ({"expert_map": torch.arange(9)}, ValueError, r"expert_map\[8\] is 8, but must be from 0 to 7"),
         ({"expert_map": torch.zeros(8)}, TypeError, "expert_map has dtype torch.float32"),
         ({"expert_map": torch.arange(8)[None]}, ValueError, r"expert_map has shape \[1, 8\]"),
+        ({"deterministic": False}, ValueError, "deterministic is False"),
         ({"deterministic": "no"}, TypeError, "deterministic is 'no'"),
         ({"engine": "tcgen05"}, ValueError, "engine is 'tcgen05'.*mma or wgmma"),
         ({"engine": "mma"}, ValueError, "engine is 'mma', which needs a GPU"),

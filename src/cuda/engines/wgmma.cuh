@@ -23,9 +23,10 @@ struct WgmmaEngine {
   static __device__ void multiply(const StageOperands<Weights>& stage, float* sums) {
     constexpr bool kSumsApart = has_atom_scales(Weights::kPacking);
     constexpr int kWidth = kOctets * kOctetTokens, kNumSums = kOctets * kOctetSums;
-    // Steps decoded at a time: as many as the registers allow.
-    constexpr int kBatch =
-        Weights::kPacking != Packing::kFp8ForFp8 && kNumSums * (kSumsApart ? 2 : 1) > 48 ? 1 : 2;
+    // Steps in flight: as many as the registers allow. FP8 needs none for decoding.
+    constexpr int kBatch = Weights::kPacking == Packing::kFp8ForFp8 ? 4
+                           : kNumSums * (kSumsApart ? 2 : 1) > 48   ? 1
+                                                                    : 2;
     ptx::fence_async_proxy();  // The tokens came by ordinary copies, and wgmma reads by the async proxy.
     ptx::SwizzledRows tokens(stage.tokens);
     __builtin_assume(stage.end_atom > 0);

@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(kThreads)
   for_own_tiles(num_tiles, [&](StackIndex place) {
     uint32_t bits = __ldcg(slot(place.matrix));
     if ((bits & kIsAmax) != 0) bits = magnitude_bits(quantizer.matrix_scale_for(bits ^ kIsAmax));
-    if (place.row == 0 && place.column == 0 && threadIdx.x == 0) __stcg(slot(place.matrix), bits);
+    if (place.row == 0 && place.column == 0 && threadIdx.x == 0) *slot(place.matrix) = bits;
     quantizer.write_tile(tile, place, 0, __uint_as_float(bits), whole_block());
   });
 }
@@ -186,14 +186,13 @@ void quantize(const Quantizer& quantizer, Queue queue) {
   const DeviceGuard guard(queue.device_idx);
   const StackIndex runs = quantizer.num_runs();
   const BlockShape block = quantizer.out.block;
-  if (quantizer.is_matrix_scale_given) {
+  const bool is_short_run = block.rows() == 1 && block.columns() <= kWarpLanes * kRunLength;
+  if (quantizer.is_matrix_scale_given || (!quantizer.has_matrix_scale() && is_short_run)) {
     quantize_by_lanes(quantizer, queue.stream);
   } else if (quantizer.has_matrix_scale() && runs.row * runs.column > kMaxRunsForOneBlock) {
     quantize_by_grid(quantizer, queue);
   } else if (quantizer.has_matrix_scale()) {
     quantize_by_blocks(quantizer, {kWhole, kWhole}, queue.stream);
-  } else if (block.rows() == 1 && block.columns() <= kWarpLanes * kRunLength) {
-    quantize_by_lanes(quantizer, queue.stream);
   } else {
     quantize_by_blocks(quantizer, block, queue.stream);
   }

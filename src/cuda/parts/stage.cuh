@@ -2,7 +2,7 @@
 // asks, and stores them in the operand type. The stage task does so for x, whenever x cannot be gathered
 // as it is, and the finish task for FC1's FP32 results.
 //
-// A warp takes an item at a time: a segment of a row, or the whole row if one scale spans it. 16-bit
+// A warp takes an item at a time: some segments of a row, or the whole row if one scale spans it. 16-bit
 // operands hold code x scale, and FP8 ones hold the codes, with a scale for each atom beside them.
 #pragma once
 
@@ -125,7 +125,8 @@ __device__ void make_input(const LayerParams& params, Block& block, const Task& 
   const InputFormat format = kRounds ? params.spec.input_format : InputFormat::kNone;
   const int row_items = is_x ? params.plan.row_items.stage : params.plan.row_items.finish;
   const int end_column = round_up(gemm.layout.k, kFp8AtomK);
-  const int item_columns = format == InputFormat::kFp8Channel ? end_column : kSegmentColumns;
+  const int item_columns =
+      quotient(ceil_div(end_column, kSegmentColumns) + row_items - 1, row_items) * kSegmentColumns;
   const int lane_column = ptx::lane_idx() * kLaneColumns;
 #pragma unroll 1
   for (int item = task.span.first + ptx::warp_idx(); item < task.span.end(); item += kNumMathWarps) {

@@ -27,7 +27,7 @@ __device__ void copy_packed(const LayerParams& params, const Task& task, const S
   const std::byte* from =
       params.expert(task.expert_idx) + gemm.atom_offset(task.span.first, copy.atoms.first, kRules.atom_bytes);
   std::byte* to = copy.to;
-#pragma unroll 1
+#pragma unroll 8
   for (int copies_left = is_one_run ? 1 : task.span.count; copies_left > 0; --copies_left) {
     ptx::copy_bulk(to, from, bytes, copy.landed, copy.policy);
     to += task.stage.atoms * kRules.atom_bytes, from += gemm.num_atoms * kRules.atom_bytes;
@@ -48,13 +48,14 @@ template <TileRules kRules>
 __device__ void copy_row_major(const LayerParams& params, const Task& task, const StageCopy& copy) {
   const CUtensorMap& map = params.weight_maps[LayerParams::gemm_idx(task.kind)];
   std::byte* to = copy.to;
-#pragma unroll 1
-  for (int atom = copy.atoms.first; atom < copy.atoms.end(); ++atom) {
-#pragma unroll 1
-    for (int strip = task.span.first; strip < task.span.end(); strip += kRules.strip_multiple) {
-      ptx::copy_box(to, map, {atom * kAtomK, strip * kStripRows, task.expert_idx}, copy.landed, copy.policy);
-      to += kRules.strip_multiple * kRules.atom_bytes;
-    }
+  int3 place{copy.atoms.first * kAtomK, task.span.first * kStripRows, task.expert_idx};
+#pragma unroll 8
+  for (int boxes_left = copy.atoms.count * task.span.count / kRules.strip_multiple; boxes_left > 0;
+       --boxes_left) {
+    ptx::copy_box(to, map, place, copy.landed, copy.policy);
+    to += kRules.strip_multiple * kRules.atom_bytes;
+    place.y += kRules.strip_multiple * kStripRows;
+    if (place.y == task.span.end() * kStripRows) place.x += kAtomK, place.y = task.span.first * kStripRows;
   }
 }
 
