@@ -32,7 +32,7 @@ def with_amx(monkeypatch):
 
 class TestShapes:
     @for_tokens(1, 16, 130)
-    @for_sizes((7168, 512), (8224, 41))
+    @for_sizes((7168, 512), (8224, 41), (32800, 24))
     @for_pairings([*SAMPLE, Pairing("nvfp4")])
     def test_few_rows_and_a_long_k_which_blocks_share(self, backend, pairing, size, num_tokens):
         linear_case(pairing, num_tokens, size, biases=True).check_on(backend)
