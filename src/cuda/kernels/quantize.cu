@@ -17,6 +17,7 @@
 #include "cuda/kernels/for_each.cuh"
 #include "cuda/launch.h"
 #include "cuda/ptx/launch.cuh"
+#include "cuda/ptx/warp.cuh"
 #include "format/layout.h"
 #include "format/quantize.h"
 
@@ -24,7 +25,6 @@ namespace moesaic::gpu {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr uint32_t kAllLanes = 0xFFFFFFFF;
 constexpr int kWhole = BlockShape::kWhole;
 
 // Up to here a block walks a matrix in a few steps, and spares the grid its two barriers.
@@ -35,7 +35,7 @@ __device__ Team whole_block() { return {static_cast<int>(threadIdx.x), static_ca
 // Every thread of the block calls this, and gets the answer.
 __device__ uint32_t block_max(uint32_t bits) {
   __shared__ uint32_t warp_bits[kThreads / kWarpLanes];
-  bits = __reduce_max_sync(kAllLanes, bits);
+  bits = __reduce_max_sync(ptx::kAllLanes, bits);
   if (threadIdx.x % kWarpLanes == 0) warp_bits[threadIdx.x / kWarpLanes] = bits;
   __syncthreads();
   for (unsigned warp = 0; warp < blockDim.x / kWarpLanes; ++warp) bits = max(bits, warp_bits[warp]);
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kThreads)
     const Run values = quantizer.read(run);
     uint32_t bits = amax_bits(values);
     for (int distance = 1; distance < lanes_per_scale(quantizer); distance *= 2) {
-      bits = max(bits, __shfl_xor_sync(kAllLanes, bits, distance));
+      bits = max(bits, __shfl_xor_sync(ptx::kAllLanes, bits, distance));
     }
     if (has_run) quantizer.write(run, values, bits, matrix_scale);
   }

@@ -4,21 +4,22 @@
 #include "cuda/kernels/route.h"
 #include "cuda/launch.h"
 #include "cuda/ptx/launch.cuh"
+#include "cuda/ptx/warp.cuh"
+#include "format/layout.h"
 #include "route/token.h"
 
 namespace moesaic::gpu {
 namespace {
 
 struct Warp {
-  static constexpr int kCount = 32;
-  static constexpr uint32_t kMask = 0xFFFFFFFF;
+  static constexpr int kCount = kWarpLanes;
 
   __device__ static int idx() { return static_cast<int>(threadIdx.x); }
-  __device__ static uint32_t max(uint32_t value) { return __reduce_max_sync(kMask, value); }
-  __device__ static int min(int value) { return __reduce_min_sync(kMask, value); }
+  __device__ static uint32_t max(uint32_t value) { return __reduce_max_sync(ptx::kAllLanes, value); }
+  __device__ static int min(int value) { return __reduce_min_sync(ptx::kAllLanes, value); }
   __device__ static float sum(float value) {
     for (int distance = kCount / 2; distance > 0; distance /= 2)
-      value += __shfl_xor_sync(kMask, value, distance);
+      value += __shfl_xor_sync(ptx::kAllLanes, value, distance);
     return value;
   }
   __device__ static void sync() { __syncwarp(); }
