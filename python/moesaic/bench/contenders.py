@@ -11,6 +11,8 @@ from moesaic.bench.shapes import EXPERTS
 from moesaic.bench.torch_layers import PlainWeights, expert_loop_layer, grouped_mm_layer
 from moesaic.bench.workload import Call, ExpertWorkload, LinearWorkload, Workload
 
+TORCH_PEERS = ("torch-bf16", "torch-fp32", "cublas-bf16", "torch-grouped-mm-bf16")
+
 
 class Contender(Protocol):
     @property
@@ -20,7 +22,7 @@ class Contender(Protocol):
     def copy_weights(self, experts: list[int]) -> Any:
         """All the layer's weights in new memory, of which only these experts need be filled in."""
 
-    def run(self, weights: Any, call: Call, out: torch.Tensor) -> None: ...
+    def run(self, weights: Any, call: Call, out: torch.Tensor, /) -> object: ...
 
 
 class Ours:

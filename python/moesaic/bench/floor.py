@@ -11,7 +11,7 @@ from moesaic._config import dtype_name
 from moesaic.bench.memory import require_memory
 from moesaic.bench.rotation import Rotation
 from moesaic.bench.timing import Launch, time_launches
-from moesaic.bench.workload import Workload
+from moesaic.bench.workload import Call, Workload
 
 _LINE_BYTES = 64  # The read kernels' unit.
 _PAGE_BYTES = 4096
@@ -35,11 +35,15 @@ class Floor:
 
 
 def measure_floor(workload: Workload, rotation: Rotation) -> Floor:
-    """A call must touch the experts that it hits, its tokens and its output."""
+    """A call must touch the experts that it hits, the tokens that choose them, and its output."""
     shape, device, x = workload.shape, workload.device, rotation.calls[0].x
-    token_bytes = len(x) * (shape.in_features + shape.out_features) * x.itemsize
-    call_bytes = [len(experts) * rotation.expert_bytes + token_bytes for experts in rotation.experts_hit]
-    flops = 2 * shape.expert_weights * shape.top_k * len(x)
+    num_read, num_pairs = zip(*(_local_work(call, shape.top_k) for call in rotation.calls), strict=True)
+    call_bytes = [
+        len(experts) * rotation.expert_bytes
+        + (num_rows * shape.in_features + len(x) * shape.out_features) * x.itemsize
+        for experts, num_rows in zip(rotation.experts_hit, num_read, strict=True)
+    ]
+    flops = 2 * shape.expert_weights * sum(num_pairs) // len(num_pairs)
     dtype = workload.formats.operand_dtype(device)
     return Floor(
         read_bytes=sum(call_bytes) / len(call_bytes),
@@ -48,6 +52,14 @@ def measure_floor(workload: Workload, rotation: Rotation) -> Floor:
         compute_us=1e6 * flops / matmul_flops_per_second(device, dtype),
         operand_type=dtype_name(dtype),
     )
+
+
+def _local_work(call: Call, top_k: int) -> tuple[int, int]:
+    """How many tokens, and how many of their choices, meet an expert that is held here."""
+    if call.expert_map is None:
+        return len(call.x), len(call.x) * top_k
+    is_here = call.local_ids() >= 0
+    return int(is_here.any(1).sum()), int(is_here.sum())
 
 
 @cache

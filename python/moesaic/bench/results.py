@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass, field
 
+import torch
+
 from moesaic._plan import Plan
+from moesaic.bench.contenders import TORCH_PEERS
 from moesaic.bench.floor import Floor
 from moesaic.bench.formats import Formats
 from moesaic.bench.shapes import Shape
@@ -16,11 +19,23 @@ class Measurement:
     num_calls: int
     num_copies: int
     cold_bytes: int
+    peak_bytes: int | None = None  # Of a call on a GPU, besides the weights, the input and the output.
+    setting: str | None = None  # Of a peer that has several: the fastest, which this is.
+    other_settings: dict[str, float | str] = field(default_factory=dict)  # Each one's time, or why not.
 
 
 @dataclass(frozen=True)
 class Skipped:
     reason: str
+
+    @classmethod
+    def because(cls, error: BaseException) -> "Skipped":
+        if isinstance(error, torch.OutOfMemoryError):  # Whose own message is a paragraph.
+            return cls("It does not fit in the GPU's free memory.")
+        message = str(error).strip().partition("\n")[0]
+        if isinstance(error, MemoryError):
+            return cls(message or "It does not fit in memory.")
+        return cls(f"{type(error).__name__}: {message}" if message else type(error).__name__)
 
 
 @dataclass(frozen=True)
@@ -30,6 +45,7 @@ class Result:
     error_limit: float
     floor: Floor
     peers: dict[str, Measurement | Skipped] = field(default_factory=dict)
+    host_us: float | None = None  # Of an eager call on a GPU.
 
     @property
     def is_accurate(self) -> bool:
@@ -41,8 +57,12 @@ class Result:
 
     @property
     def best_peer_us(self) -> float | None:
-        times = (peer.timing.median_us for peer in self.peers.values() if isinstance(peer, Measurement))
-        return min(times, default=None)
+        """Of torch's own layers, which take the weights decoded."""
+        return min(filter(None, map(self.peer_us, TORCH_PEERS)), default=None)
+
+    def peer_us(self, name: str) -> float | None:
+        peer = self.peers.get(name)
+        return peer.timing.median_us if isinstance(peer, Measurement) else None
 
     def speedup(self, other_us: float) -> float:
         return other_us / self.ours.timing.median_us
@@ -56,3 +76,4 @@ class Cell:
     formats: Formats
     num_tokens: int
     outcome: Result | Skipped
+    routing: str | None = None  # Of random experts. A linear layer has none, and a model has its router.

@@ -7,6 +7,7 @@ calls take turns over copies of the weights, to the same effect.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 
 from moesaic.bench.workload import Call
 
@@ -46,7 +47,10 @@ class Rotation:
     @property
     def cold_bytes(self) -> int:
         """At least this much of other copies is read between two uses of one."""
-        return (self.num_copies - 1) * min(map(len, self.experts_hit)) * self.expert_bytes
+        # Summed call by call, since on a rank a small batch may hit no expert at all.
+        totals = list(accumulate(map(len, self.experts_hit * 2), initial=0))
+        between = (totals[idx + self.num_copies] - totals[idx + 1] for idx in range(len(self.calls)))
+        return min(between) * self.expert_bytes
 
     def experts_of_copy(self, copy_idx: int) -> list[int]:
         """Only these need be filled in. On a CPU the others then take no memory."""

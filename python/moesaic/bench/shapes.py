@@ -26,12 +26,31 @@ class ExpertShape:
         return self.hidden
 
     @property
+    def num_ids(self) -> int:
+        """How many experts a token chooses among."""
+        return self.num_experts
+
+    @property
     def expert_weights(self) -> int:
         """How many weights one expert has."""
         return 3 * self.hidden * self.intermediate
 
     def __str__(self) -> str:
         return f"{self.name}: {self.num_experts} experts of {self.hidden} x {self.intermediate}"
+
+
+@dataclass(frozen=True)
+class RankShape(ExpertShape):
+    """One expert-parallel rank. It sees every token, and holds the last `num_experts` of the model's."""
+
+    total_experts: int
+
+    @property
+    def num_ids(self) -> int:
+        return self.total_experts
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, out of {self.total_experts}"
 
 
 @dataclass(frozen=True)
@@ -71,6 +90,7 @@ SHAPES = {
         ExpertShape("qwen3-30b-a3b", hidden=2048, intermediate=768, num_experts=128, top_k=8),
         ExpertShape("deepseek-v3-ep8", hidden=7168, intermediate=2048, num_experts=32, top_k=8),
         ExpertShape("gpt-oss-120b", hidden=2880, intermediate=2880, num_experts=128, top_k=4),
+        RankShape("deepseek-v3-rank", 7168, 2048, num_experts=32, top_k=8, total_experts=256),
         ExpertShape("deepseek-v3", hidden=7168, intermediate=2048, num_experts=256, top_k=8),
         ExpertShape("deepseek-v4-flash", hidden=4096, intermediate=2048, num_experts=256, top_k=6),
         ExpertShape("deepseek-v4-pro", hidden=7168, intermediate=3072, num_experts=384, top_k=6),
@@ -82,6 +102,9 @@ SHAPES = {
 DEFAULT_RUN_SHAPE = "granite-3.1-1b"
 
 RANKS = "ranks"
+
+SWEEP = "sweep"  # Among the batch sizes, it stands for these.
+SWEEP_TOKENS = tuple(2**power for power in range(13))
 
 # By the type of device, or RANKS, and then by the kind of layer.
 GRIDS = {
@@ -108,17 +131,23 @@ GRIDS = {
 def find_shape(name: str) -> Shape:
     if sizes := re.fullmatch(r"([0-9]+)x([0-9]+)", name):
         return LinearShape(name, out_features=int(sizes[1]), in_features=int(sizes[2]))
-    if sizes := re.fullmatch(r"([0-9]+)x([0-9]+)x([0-9]+)-top([0-9]+)", name):
-        num_experts, hidden, intermediate, top_k = map(int, sizes.groups())
+    if sizes := re.fullmatch(r"(?:([0-9]+)of)?([0-9]+)x([0-9]+)x([0-9]+)-top([0-9]+)", name):
+        num_experts, hidden, intermediate, top_k = map(int, sizes.groups()[1:])
         if top_k > num_experts:
             raise ValueError(
                 f"{name} chooses {top_k} of {num_experts} experts. Choose no more than there are."
             )
-        return ExpertShape(name, hidden, intermediate, num_experts, top_k)
+        if sizes[1] is None:
+            return ExpertShape(name, hidden, intermediate, num_experts, top_k)
+        if int(sizes[1]) > num_experts:
+            raise ValueError(
+                f"{name} holds {sizes[1]} of {num_experts} experts. Hold no more than there are."
+            )
+        return RankShape(name, hidden, intermediate, int(sizes[1]), top_k, total_experts=num_experts)
     if name not in SHAPES:
         raise ValueError(
             f"There is no shape {name!r}. Choose from {', '.join(SHAPES)}, or give a linear layer as NxK, "
-            "or experts as ExHxI-topK."
+            "experts as ExHxI-topK, or a rank's L of them as LofExHxI-topK."
         )
     return SHAPES[name]
 

@@ -15,8 +15,11 @@ class PlainWeights(NamedTuple):
 
 def grouped_mm_layer(weights: PlainWeights, call: Call, out: torch.Tensor) -> None:
     """Sort, gather, two grouped products, gather back and sum. Nothing waits for the host."""
-    topk_ids, topk_weights = call.routing
+    topk_ids, topk_weights = call.local_ids(), call.routing[1]
     num_tokens, top_k = topk_ids.shape
+    is_away = None if call.expert_map is None else topk_ids < 0
+    if is_away is not None:  # Sorted last, such pairs are in no group, and their results are never written.
+        topk_ids = topk_ids.masked_fill(is_away, len(weights.down))
     sorted_ids, pairs = topk_ids.flatten().sort()
     experts = torch.arange(len(weights.down), dtype=sorted_ids.dtype, device=out.device)
     ends = torch.searchsorted(sorted_ids, experts, right=True, out_int32=True)
@@ -28,13 +31,19 @@ def grouped_mm_layer(weights: PlainWeights, call: Call, out: torch.Tensor) -> No
     results = torch._grouped_mm(activated, weights.down.transpose(1, 2), offs=ends)
 
     places = torch.empty_like(pairs).scatter_(0, pairs, torch.arange(len(pairs), device=out.device))
-    torch.sum(results.index_select(0, places).view(num_tokens, top_k, -1), dim=1, out=out)
+    results = results.index_select(0, places).view(num_tokens, top_k, -1)
+    torch.sum(results if is_away is None else results.masked_fill_(is_away[..., None], 0), dim=1, out=out)
 
 
 def expert_loop_layer(weights: PlainWeights, call: Call, out: torch.Tensor) -> None:
     """Sorts once, then makes two products for each expert that is hit, with all of its tokens together."""
-    topk_ids, topk_weights = call.routing
+    topk_ids, topk_weights = call.local_ids(), call.routing[1]
     sorted_ids, pairs = topk_ids.flatten().sort()
+    if call.expert_map is not None:
+        sorted_ids, pairs = sorted_ids[sorted_ids >= 0], pairs[sorted_ids >= 0]
+        if len(pairs) == 0:
+            out.zero_()
+            return
     experts, counts = sorted_ids.unique_consecutive(return_counts=True)
     tokens = pairs // topk_ids.shape[1]
 

@@ -16,7 +16,8 @@ from moesaic._weights import Matrices
 from moesaic.bench import formulas
 from moesaic.bench.formats import Formats
 from moesaic.bench.memory import require_memory
-from moesaic.bench.shapes import ExpertShape, LinearShape, Shape
+from moesaic.bench.routing import UNIFORM, choose_experts
+from moesaic.bench.shapes import ExpertShape, LinearShape, RankShape, Shape
 from moesaic.checkpoints.block import Router
 from moesaic.checkpoints.config import read_config
 from moesaic.checkpoints.files import Checkpoint
@@ -29,9 +30,14 @@ _CALIBRATION_TOKENS = 64
 class Call(NamedTuple):
     x: torch.Tensor  # [T, in_features]
     routing: tuple[torch.Tensor, ...] = ()  # For experts, the ids and the weights, each [T, k].
+    expert_map: torch.Tensor | None = None  # The layer's own, if it is one rank's share.
+
+    def local_ids(self) -> torch.Tensor:
+        """[T, k], with -1 for an expert that is held elsewhere."""
+        return self.routing[0] if self.expert_map is None else self.expert_map[self.routing[0]]
 
     def experts_hit(self) -> set[int]:
-        return set(self.routing[0].unique().tolist()) if self.routing else {0}
+        return set(self.local_ids().unique().tolist()) - {-1} if self.routing else {0}
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,8 @@ class ExpertWorkload:
     weights: ExpertWeights
     layer: MoE
     input_scales: tuple[torch.Tensor, torch.Tensor] | None = None
-    router: Router | None = None  # Without one, routing is uniform.
+    router: Router | None = None
+    routing: str = UNIFORM  # Where there is no router.
 
     @property
     def device(self) -> torch.device:
@@ -59,16 +66,17 @@ class ExpertWorkload:
         x = gaussian(num_tokens, self.shape.hidden).to(self.formats.dtype)
         while True:
             if self.router is None:
-                logits, ids = gaussian(num_tokens, self.shape.num_experts).topk(self.shape.top_k)
-                yield Call(x, (ids.int(), logits.softmax(-1)))
+                logits = gaussian(num_tokens, self.shape.num_ids)
+                yield Call(x, choose_experts(logits, self.shape.top_k, self.routing), self.layer.expert_map)
             else:  # A real router makes other choices only for other tokens.
                 x = gaussian(*x.shape).to(x.dtype)
                 yield Call(x, self.router(x))
 
     def expected(self, call: Call) -> torch.Tensor:
-        ids, weights = call.routing
+        ids = call.local_ids()
+        weights = call.routing[1] * (ids >= 0)
         return formulas.expert_layer(
-            call.x, ids, weights, self.weights, self.formats.inputs, self.input_scales
+            call.x, ids.clamp(min=0), weights, self.weights, self.formats.inputs, self.input_scales
         )
 
     def layer_on(self, device: torch.device, engine: str) -> MoE:
@@ -77,6 +85,7 @@ class ExpertWorkload:
             **self.weights._asdict(),
             input_format=self.formats.inputs,
             input_scales=self.input_scales,
+            expert_map=self.layer.expert_map,
             device=device,
             engine=engine,
         )
@@ -139,7 +148,11 @@ def check_supported(shape: Shape, formats: Formats, device: torch.device) -> Non
 def plan_shape(
     shape: Shape, formats: Formats, num_tokens: int, gpu: str | torch.device, engine: str | None = None
 ) -> Plan:
-    sizes = {name: size for name, size in dataclasses.asdict(shape).items() if name != "name"}
+    sizes = {
+        name: size
+        for name, size in dataclasses.asdict(shape).items()
+        if name not in ("name", "total_experts")
+    }
     try:
         return plan(
             format=formats.weights,
@@ -182,7 +195,16 @@ def random_workload(
     scales = None
     if formats.inputs and formats.has_stored_scales:
         scales = _calibrate_experts(gaussian(_CALIBRATION_TOKENS, shape.hidden), weights, formats.inputs)
-    moe = MoE(**weights._asdict(), input_format=formats.inputs, input_scales=scales, engine=engine)
+    expert_map = None
+    if isinstance(shape, RankShape):
+        expert_map = torch.arange(shape.num_experts - shape.total_experts, shape.num_experts).clamp(min=-1)
+    moe = MoE(
+        **weights._asdict(),
+        input_format=formats.inputs,
+        input_scales=scales,
+        expert_map=expert_map,
+        engine=engine,
+    )
     return ExpertWorkload(shape, formats, weights, moe, scales)
 
 

@@ -8,10 +8,11 @@ import torch
 
 from moesaic.bench.formats import Formats
 from moesaic.bench.memory import OUT_OF_MEMORY
-from moesaic.bench.ranks.cluster import ROUTINGS, devices_for, random_cluster
+from moesaic.bench.ranks.cluster import devices_for, random_cluster
 from moesaic.bench.ranks.measure import Result, measure
 from moesaic.bench.ranks.report import Case, Report
-from moesaic.bench.shapes import ExpertShape
+from moesaic.bench.routing import ROUTINGS
+from moesaic.bench.shapes import ExpertShape, RankShape
 from moesaic.bench.workload import check_supported
 from moesaic.cli.options import AskedLayer
 from moesaic.cli.output import check_errors, progress_bar, publish
@@ -38,12 +39,12 @@ def bench_ranks(
     with_baselines: bool,
     json_path: str | None,
 ) -> None:
-    if unknown := [routing for routing in routings if routing not in ROUTINGS]:
-        raise ValueError(f"--routing has {unknown[0]!r}, but takes {' and '.join(ROUTINGS)}.")
     if combine_format not in (None, "mxfp8", "nvfp4"):
         raise ValueError(f"--combine-format is {combine_format!r}, but must be mxfp8 or nvfp4.")
     cases: dict[tuple[ExpertShape, Formats], list[Case]] = {}
     for shape, formats, sizes in layers:
+        if isinstance(shape, RankShape):
+            raise ValueError(f"{shape.name} is one rank's share already. Give --ranks a whole layer.")
         if not isinstance(shape, ExpertShape) or shape.num_experts < num_ranks:
             raise ValueError(
                 f"{shape.name} has too few experts for {num_ranks} ranks. Choose another --shape."

@@ -13,11 +13,11 @@ from moesaic._parallel.layer import ExpertParallelMoE
 from moesaic._parallel.ranks import ThreadRanks
 from moesaic.bench import formulas
 from moesaic.bench.formats import Formats
+from moesaic.bench.routing import choose_experts
 from moesaic.bench.shapes import ExpertShape
 from moesaic.bench.workload import Gaussian
 from moesaic.checkpoints.share import Split
 
-ROUTINGS = ("uniform", "skewed")
 _SAMPLE_TOKENS = 8
 _TIMEOUT_SECONDS = 20
 
@@ -107,18 +107,8 @@ def random_cluster(
 def random_tokens(
     shape: ExpertShape, formats: Formats, gaussian: Gaussian, count: int, routing: str
 ) -> Tokens:
-    """Under skewed routing, an expert's chance falls as one over its place in a fixed random order."""
-    logits = gaussian(count, shape.num_experts)
-    keys = logits
-    if routing == "skewed":
-        places = Gaussian(logits.device, seed=0)(shape.num_experts).argsort() + 1
-        keys = (
-            -(-torch.special.log_ndtr(logits)).log() - places.log()
-        )  # Gumbel's way to draw without replacement.
-    ids = keys.topk(shape.top_k).indices
-    return Tokens(
-        gaussian(count, shape.hidden).to(formats.dtype), ids.int(), logits.gather(1, ids).softmax(-1)
-    )
+    ids, weights = choose_experts(gaussian(count, shape.num_experts), shape.top_k, routing)
+    return Tokens(gaussian(count, shape.hidden).to(formats.dtype), ids, weights)
 
 
 def _random_matrices(shape: ExpertShape, expert_idx: int, device: torch.device) -> list[torch.Tensor]:
