@@ -8,10 +8,10 @@ import torch
 
 
 def as_integer(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         raise TypeError(f"{name} is {value!r}, but must be an integer.")
     integer = operator.index(value)
-    if integer.bit_length() > 63:
+    if abs(integer) >= 2**63:
         raise ValueError(f"{name} is {integer}, but must fit in 64 bits.")
     return integer
 

@@ -1,5 +1,7 @@
 """What is fixed when a layer is built. The library checks the values."""
 
+import dataclasses
+import json
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +35,26 @@ class LinearConfig(NamedTuple):
 
 
 Config = MoeConfig | LinearConfig
+
+
+class Recipe(NamedTuple):
+    """All that decides how a layer runs on a device, bar its weights."""
+
+    config: Config
+    engine: str | None = None
+    max_sms: int | None = None
+    deterministic: bool = True
+
+    def to_text(self) -> str:
+        return json.dumps({**self._asdict(), "config": self.config._asdict()}, default=dataclasses.asdict)
+
+    @classmethod
+    def from_text(cls, text: str) -> "Recipe":
+        fields = json.loads(text)
+        config = fields.pop("config")
+        if "activation" not in config:
+            return cls(LinearConfig(**config), **fields)
+        return cls(MoeConfig(**{**config, "activation": Activation(**config["activation"])}), **fields)
 
 
 def as_input_format(input_format: Any) -> str | None:

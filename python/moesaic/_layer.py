@@ -1,41 +1,39 @@
 """The library's layer: a configuration bound to a device. It owns no tensors."""
 
 import functools
-import zlib
 from typing import Any
 
 import torch
 
-from moesaic._config import Config, MoeConfig, config_fields, dtype_name, token_dtypes
+from moesaic._config import Config, MoeConfig, Recipe, config_fields, dtype_name, token_dtypes
 from moesaic._native import destroy_with, device_index, lib
-from moesaic._plan import Plan, from_fields
-from moesaic._quantized import QuantizedTensor, as_fields, quantize
+from moesaic._plan import Plan, from_fields, is_left_to_torch
+from moesaic._quantized import QuantizedTensor, as_fields
 from moesaic._weights import LinearWeights, MoeWeights
-from moesaic._workspace import default_workspace
+from moesaic._workspace import default_workspace, new_workspace
 
 Tokens = torch.Tensor | QuantizedTensor
+
+_moe_run, _linear_run = lib.moe_run, lib.linear_run
 
 
 class Layer:
     def __init__(
-        self,
-        config: Config,
-        device: torch.device,
-        engine: str | None = None,
-        max_sms: int | None = None,
-        deterministic: bool = True,
+        self, config: Config, device: torch.device, *options: Any, keeps_workspace: bool = True
     ) -> None:
+        """The options are the rest of a Recipe."""
+        recipe = Recipe(config, *options)
         # One for each type of token. They take the same packed weights.
         handles: dict[torch.dtype, int] = {}
         for dtype in token_dtypes(config):
-            handles[dtype] = lib.layer_create(
-                config_fields(config, dtype), device_index(device), engine, max_sms, deterministic
-            )
+            handles[dtype] = lib.layer_create(config_fields(config, dtype), device_index(device), *recipe[1:])
             destroy_with(self, lib.layer_destroy, handles[dtype])
-        self.device, self.is_on_cpu = device, device.type == "cpu"
+        self.recipe, self.recipe_text = recipe, recipe.to_text()
+        self.device, self.handles = device, handles
         self.dtype = next(iter(handles))  # Of the output, when nothing else decides it.
-        self.handles = handles
+        self.out_features = config.hidden if isinstance(config, MoeConfig) else config.out_features
         self._num_experts = config.num_experts if isinstance(config, MoeConfig) else 1
+        self._scratch = default_workspace if keeps_workspace else new_workspace
 
         # Every call asks, and a look-up here is quicker than planning.
         @functools.lru_cache(maxsize=1024)
@@ -55,13 +53,56 @@ class Layer:
     def pack(self, weights: MoeWeights | LinearWeights, packed: torch.Tensor) -> None:
         lib.layer_pack(self.handles[self.dtype], weights.fields(self.device), packed)
 
-    def default_workspace(self, num_tokens: int, top_k: int) -> torch.Tensor:
-        return default_workspace(self.device, self.workspace_bytes(num_tokens, top_k))
+    def run_moe(
+        self,
+        packed: torch.Tensor | None,
+        expert_map: torch.Tensor | None,
+        x: Tokens,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        out: torch.Tensor | None,
+        workspace: torch.Tensor | None,
+    ) -> torch.Tensor:
+        handle, rows, out_rows, result = self.prepare_call(x, out)
+        if out_rows is not result or ids.ndim != 2:
+            ids = routing_as_rows("topk_ids", ids, x.shape)
+            weights = routing_as_rows("topk_weights", weights, x.shape)
+        if workspace is None:
+            workspace = self._scratch(self.device, self.workspace_bytes(*ids.shape))
+        _moe_run(handle, packed, rows, ids, weights, expert_map, out_rows, workspace)
+        return result
+
+    def run_linear(
+        self,
+        packed: torch.Tensor | None,
+        weight: torch.Tensor | None,
+        torch_bias: torch.Tensor | None,
+        x: Tokens,
+        out: torch.Tensor | None,
+        workspace: torch.Tensor | None,
+    ) -> torch.Tensor:
+        handle, rows, out_rows, result = self.prepare_call(x, out)
+        num_tokens = out_rows.shape[0]
+        if weight is not None and self.uses_torch(num_tokens):
+            lib.linear_check(handle, rows, weight, out_rows)
+            _multiply_in_torch(rows, weight, torch_bias, out_rows)
+            return result
+        if workspace is None:
+            workspace = self._scratch(self.device, self.workspace_bytes(num_tokens, 1))
+        _linear_run(handle, packed, rows, weight, out_rows, workspace)
+        return result
+
+    def uses_torch(self, num_tokens: int) -> bool:
+        """Whether a linear layer leaves such a batch to torch's product."""
+        return self.recipe.engine is None and is_left_to_torch(
+            self.recipe.config.format, num_tokens, on_cpu=self.device.type == "cpu"
+        )
 
     def prepare_call(
-        self, x: Tokens, out: torch.Tensor | None, out_features: int
+        self, x: Tokens, out: torch.Tensor | None
     ) -> tuple[int, Any, torch.Tensor, torch.Tensor]:
         """The handle to call, `x` and the output as the library takes them, and the output as users do."""
+        out_features = self.out_features
         if isinstance(x, QuantizedTensor):
             if len(x.shape) != 2:
                 raise ValueError(
@@ -108,46 +149,26 @@ def _as_rows(x: torch.Tensor, out: torch.Tensor, out_features: int) -> tuple[tor
     return x.reshape(num_tokens, in_features), out_rows
 
 
-_COMMON_PAIRINGS = (
-    ("nvfp4", None),
-    ("mxfp4", None),
-    ("mxfp8", None),
-    ("fp8_block", None),
-    ("fp8_channel", "fp8_channel"),
-    ("bf16", None),
-)
-_BLOCK_SCALED_PAIRINGS = (("nvfp4", "nvfp4"), ("mxfp4", "mxfp4"), ("mxfp4", "mxfp8"), ("mxfp8", "mxfp8"))
-
-
-def layout_fingerprint(format: str, input_format: str | None) -> int:
-    """A checksum of what some small fixed layers pack to, which changes when this pairing's layout does.
-
-    Each block-scaled pairing has its own, so that a change to its layout refuses no other saved state.
-    """
-    pairing = (format, input_format)
-    return _packed_checksum((pairing,) if pairing in _BLOCK_SCALED_PAIRINGS else _COMMON_PAIRINGS)
-
-
-@functools.cache
-def _packed_checksum(pairings: tuple[tuple[str, str | None], ...]) -> int:
-    idx = torch.arange(2 * 160 * 160, device="cpu").view(2, 160, 160)
-    checksum = 0
-    for format, input_format in pairings:
-        values = (idx**2 % 251 - 125).bfloat16()
-        if (format, input_format) in _BLOCK_SCALED_PAIRINGS:
-            values *= 2 ** (idx // 16 % 7)  # Or nearly all MX scales would be equal, and could move unseen.
-        gate, up, down = (
-            w if format == "bf16" else quantize(w, format) for w in (values, -values, values.mT)
+def routing_as_rows(name: str, routing: torch.Tensor, x_shape: torch.Size) -> torch.Tensor:
+    """Merges the leading axes, by a copy if the strides need one."""
+    num_tokens = x_shape[:-1].numel()
+    if routing.dim() == 0 or routing.shape[:-1] not in (x_shape[:-1], (num_tokens,)):
+        raise ValueError(
+            f"{name} has shape {list(routing.shape)}, but must have a row for each token of x, "
+            f"whose shape is {list(x_shape)}."
         )
-        weights = MoeWeights(
-            gate=gate,
-            up=up,
-            down=down,
-            up_bias=values[:, 0],
-            down_bias=values[:, 1],
-            input_scales=(1.0, 1.0) if input_format == "nvfp4" else None,
-        )
-        layer = Layer(weights.config("swiglu", input_format), values.device)
-        layer.pack(weights, packed := layer.new_packed())
-        checksum = zlib.crc32(packed.numpy().tobytes(), checksum)
-    return checksum
+    return routing.reshape(num_tokens, routing.shape[-1])
+
+
+def _multiply_in_torch(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
+) -> None:
+    """With `out=`, autocast leaves the types alone, and autograd refuses whatever needs a gradient."""
+    if x.requires_grad or out.requires_grad:
+        x, out = x.detach(), out.detach()
+    if weight.shape[1] != x.shape[1]:
+        weight = weight[:, : x.shape[1]]
+    if bias is None:
+        torch.mm(x, weight.t(), out=out)
+    else:
+        torch.addmm(bias, x, weight.t(), out=out)

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 import torch
+from torch.compiler import is_compiling
 
 from moesaic._arguments import as_integer
 from moesaic._config import PLAIN_FORMATS, LinearConfig
 from moesaic._layer import Tokens
 from moesaic._module import PackedModule, blame_arguments, choose_device, frozen
-from moesaic._native import lib
-from moesaic._plan import MAX_PLAIN_KERNEL_TOKENS, Plan, is_left_to_torch, torch_plan
+from moesaic._ops import traced_output, traced_tokens
+from moesaic._plan import MAX_PLAIN_KERNEL_TOKENS, Plan, torch_plan
 from moesaic._weights import InputScale, LinearWeights, Matrices
 
 _ROW_ALIGNMENT = 16  # Bytes. The kernel copies a plain matrix's rows in pieces of this size.
@@ -78,21 +79,20 @@ class Linear(PackedModule[LinearConfig]):
             out: [..., N], of the type of `x`. For quantised tokens: float16, or by default bfloat16.
             workspace: At least `workspace_bytes` contiguous bytes, lent for this call and holding anything.
         """
+        # Straight from the module's table, which is a microsecond quicker than through its attributes.
+        state = self._parameters
+        packed, weight, bias = state["packed"], state["weight"], state["_torch_bias"]
+        if is_compiling():
+            out = traced_output(x, out, self._config.out_features)
+            torch.ops.moesaic.linear(
+                self._layer.recipe_text, packed, weight, bias, *traced_tokens(x), out, workspace
+            )
+            return out
         try:
-            handle, rows, out_rows, result = self._layer.prepare_call(x, out, self._config.out_features)
-            num_tokens = out_rows.shape[0]
-            # Straight from the module's table, which is a microsecond quicker than through its attributes.
-            packed, weight = self._parameters["packed"], self._parameters["weight"]
-            if weight is not None and self._uses_torch(num_tokens):
-                lib.linear_check(handle, rows, weight, out_rows)
-                self._multiply_in_torch(rows, weight, out_rows)
-            else:
-                scratch = self._layer.default_workspace(num_tokens, 1) if workspace is None else workspace
-                lib.linear_run(handle, packed, rows, weight, out_rows, scratch)
+            return self._layer.run_linear(packed, weight, bias, x, out, workspace)
         except Exception:
             blame_arguments(x, out, workspace)
             raise
-        return result
 
     def load_weights(
         self,
@@ -117,30 +117,14 @@ class Linear(PackedModule[LinearConfig]):
     def plan(self, num_tokens: int) -> Plan:
         """How a batch of this size runs."""
         plan = self._layer.plan(as_integer("num_tokens", num_tokens), 1)
-        return torch_plan(self.workspace_bytes(num_tokens)) if self._uses_torch(num_tokens) else plan
+        return torch_plan(self.workspace_bytes(num_tokens)) if self._layer.uses_torch(num_tokens) else plan
 
     def workspace_bytes(self, num_tokens: int) -> int:
         """Enough for this many tokens or fewer, of any type."""
         num_tokens = as_integer("num_tokens", num_tokens)
         return self._layer.workspace_bytes(
-            MAX_PLAIN_KERNEL_TOKENS if self._uses_torch(num_tokens) else num_tokens, 1
+            MAX_PLAIN_KERNEL_TOKENS if self._layer.uses_torch(num_tokens) else num_tokens, 1
         )
-
-    def _uses_torch(self, num_tokens: int) -> bool:
-        return self._engine is None and is_left_to_torch(
-            self._config.format, num_tokens, on_cpu=self._layer.is_on_cpu
-        )
-
-    def _multiply_in_torch(self, x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor) -> None:
-        """With `out=`, autocast leaves the types alone, and autograd refuses whatever needs a gradient."""
-        if x.requires_grad or out.requires_grad:
-            x, out = x.detach(), out.detach()
-        if weight.shape[1] != self._config.in_features:
-            weight = weight[:, : self._config.in_features]
-        if (bias := self._parameters["_torch_bias"]) is None:
-            torch.mm(x, weight.t(), out=out)
-        else:
-            torch.addmm(bias, x, weight.t(), out=out)
 
     def _joined(self, weights: LinearWeights) -> torch.Tensor:
         """Plain parts, as one matrix on the layer's device."""

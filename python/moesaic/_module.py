@@ -11,7 +11,8 @@ import torch
 
 from moesaic._arguments import as_flag, as_integer, as_name, check_tensors
 from moesaic._config import LinearConfig, MoeConfig, describe_config
-from moesaic._layer import Layer, layout_fingerprint
+from moesaic._fingerprint import layout_fingerprint
+from moesaic._layer import Layer
 from moesaic._native import lib, resolve_device
 from moesaic._quantized import QuantizedTensor
 from moesaic._weights import Matrices

@@ -1,13 +1,14 @@
 """The expert layer, as a torch module."""
 
 import torch
+from torch.compiler import is_compiling
 
 from moesaic._activation import Activation
 from moesaic._arguments import as_integer, check_tensors
 from moesaic._config import MoeConfig
 from moesaic._layer import Tokens
 from moesaic._module import PackedModule, blame_arguments, choose_device
-from moesaic._native import lib
+from moesaic._ops import traced_output, traced_tokens
 from moesaic._plan import Plan
 from moesaic._weights import InputScales, Matrices, MoeWeights
 
@@ -105,22 +106,26 @@ class MoE(PackedModule[MoeConfig]):
             out: Like `x`, and may be `x` itself. For quantised tokens: float16, or by default bfloat16.
             workspace: At least `workspace_bytes` contiguous bytes, lent for this call and holding anything.
         """
+        # Straight from the module's tables, which is a microsecond quicker than through its attributes.
+        packed, expert_map = self._parameters["packed"], self._buffers["expert_map"]
+        if is_compiling():
+            out = traced_output(x, out, self._config.hidden)
+            torch.ops.moesaic.moe(
+                self._layer.recipe_text,
+                packed,
+                expert_map,
+                *traced_tokens(x),
+                topk_ids,
+                topk_weights.detach(),
+                out,
+                workspace,
+            )
+            return out
         try:
-            handle, rows, out_rows, result = self._layer.prepare_call(x, out, self._config.hidden)
-            ids, weights = topk_ids, topk_weights
-            if out_rows is not result or ids.ndim != 2:
-                ids, weights = (
-                    routing_as_rows("topk_ids", ids, x.shape),
-                    routing_as_rows("topk_weights", weights, x.shape),
-                )
-            scratch = self._layer.default_workspace(*ids.shape) if workspace is None else workspace
-            # Straight from the module's tables, which is a microsecond quicker than through its attributes.
-            packed, expert_map = self._parameters["packed"], self._buffers["expert_map"]
-            lib.moe_run(handle, packed, rows, ids, weights, expert_map, out_rows, scratch)
+            return self._layer.run_moe(packed, expert_map, x, topk_ids, topk_weights, out, workspace)
         except Exception:
             blame_arguments(x, out, workspace, topk_ids=topk_ids, topk_weights=topk_weights)
             raise
-        return result
 
     def load_weights(
         self,
@@ -172,14 +177,3 @@ def _check_expert_map(expert_map: torch.Tensor, num_experts: int) -> None:
                 f"expert_map[{idx}] is {expert_idx}, but must be from 0 to {num_experts - 1}, "
                 "or -1 for an expert held elsewhere."
             )
-
-
-def routing_as_rows(name: str, routing: torch.Tensor, x_shape: torch.Size) -> torch.Tensor:
-    """Merges the leading axes, by a copy if the strides need one."""
-    num_tokens = x_shape[:-1].numel()
-    if routing.dim() == 0 or routing.shape[:-1] not in (x_shape[:-1], (num_tokens,)):
-        raise ValueError(
-            f"{name} has shape {list(routing.shape)}, but must have a row for each token of x, "
-            f"whose shape is {list(x_shape)}."
-        )
-    return routing.reshape(num_tokens, routing.shape[-1])

@@ -3,11 +3,19 @@
 from numbers import Real
 
 import torch
+from torch.compiler import is_compiling
 
 from moesaic._arguments import as_integer, as_name, check_tensors
 from moesaic._native import lib
+from moesaic._ops import operator
 
 _MAX_AXES = 4  # Of a view in the library.
+
+operator(
+    "route",
+    "Tensor logits, int top_k, bool renormalize, str scoring, Tensor? selection_bias, int num_groups, "
+    "int top_groups, float scale, Tensor(a!) ids, Tensor(b!) weights",
+)(lambda *arguments: lib.route_tokens(*arguments))
 
 
 def route(
@@ -51,7 +59,8 @@ def route(
     # A top_k that the library is about to refuse must not fail here first, as a size.
     shape = (*rows.shape[:-1], top_k if rows.ndim > 0 and 0 < top_k <= rows.shape[-1] else 0)
     ids, weights = rows.new_empty(shape, dtype=torch.int32), rows.new_empty(shape, dtype=torch.float32)
-    lib.route_tokens(
+    run = torch.ops.moesaic.route if is_compiling() else lib.route_tokens
+    run(
         rows,
         top_k,
         renormalize,

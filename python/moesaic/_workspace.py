@@ -17,9 +17,13 @@ def default_workspace(device: torch.device, num_bytes: int) -> torch.Tensor:
     if torch.cuda.is_current_stream_capturing():
         # It comes from the graph's own pool, which outlives the tensor. A kept buffer would be freed by
         # the next growth, and shared by graphs that may be replayed at once.
-        return torch.empty(num_bytes, dtype=torch.uint8, device=device)
+        return new_workspace(device, num_bytes)
     stream = torch._C._cuda_getCurrentRawStream(device.index)  # Microseconds quicker than a Stream object.
     return _grown(_stream_buffers, (device.index, stream), device, num_bytes)
+
+
+def new_workspace(device: torch.device, num_bytes: int) -> torch.Tensor:
+    return torch.empty(num_bytes, dtype=torch.uint8, device=device)
 
 
 def _grown(
@@ -30,7 +34,7 @@ def _grown(
         # Freed first, to lower the peak. torch hands it out again only behind this stream's earlier calls.
         del buffer
         buffers.pop(key, None)
-        buffer = buffers[key] = torch.empty(_with_headroom(num_bytes), dtype=torch.uint8, device=device)
+        buffer = buffers[key] = new_workspace(device, _with_headroom(num_bytes))
     return buffer
 
 

@@ -57,6 +57,16 @@ def endurance(rank):
     check_endurance(calls, period)
 
 
+def compiled(rank):
+    case = whole_layer()
+    layer = rank.spread(case, new_exchange(None, case))
+    traced = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for counts in ((30, 9), (4, 5), (0, 7)):
+        call = Call.prepare(case, rank.idx, counts[rank.idx], rank.device)
+        call.out.copy_(traced(*call.inputs))
+        call.check()
+
+
 def formats(rank):
     exchange = new_exchange(None, whole_layer(), transport="all_to_all")
     one_of_each = {pairing.input_format: pairing for pairing in ROUNDED}.values()
@@ -179,7 +189,7 @@ def test_a_thousand_rounds_match_and_repeat(tmp_path, num_ranks):
     run_ranks(tmp_path, endurance, num_ranks)
 
 
-@pytest.mark.parametrize("scenario", [formats, mistakes, lateness])
+@pytest.mark.parametrize("scenario", [formats, mistakes, lateness, compiled])
 def test_two_ranks(tmp_path, scenario):
     run_ranks(tmp_path, scenario, 2)
 

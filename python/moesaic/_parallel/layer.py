@@ -1,15 +1,26 @@
 """`ExpertParallelMoE`."""
 
+import itertools
+import weakref
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 
 from moesaic._arguments import as_integer, check_tensors
-from moesaic._moe import MoE, routing_as_rows
+from moesaic._layer import routing_as_rows
+from moesaic._module import blame_arguments
+from moesaic._moe import MoE
 from moesaic._native import lib
+from moesaic._ops import ROUTING, WRITTEN, operator, traced_output
 from moesaic._parallel.exchange import Exchange
 from moesaic._parallel.transport import Batch, Spread, stored_input_scale
 from moesaic._plan import Plan
+from moesaic._workspace import new_workspace
+
+# A layer belongs to its ranks, so a compiled graph knows it by its place in the order of building.
+_ordinals = itertools.count()
+_layers: "weakref.WeakValueDictionary[int, ExpertParallelMoE]" = weakref.WeakValueDictionary()
 
 
 class ExpertParallelMoE(torch.nn.Module):
@@ -47,6 +58,8 @@ class ExpertParallelMoE(torch.nn.Module):
         transport, layer_id = exchange._admit(local_moe.packed.device)
         self._spread = Spread(counts, is_shared and len(scales) == 1, combine_format, layer_id)
         self._route = ranks.together(lambda: transport.route(local_moe, self._spread))
+        self._ordinal = next(_ordinals)
+        _layers[self._ordinal] = self
 
     @property
     def dispatch_format(self) -> str | None:
@@ -67,24 +80,13 @@ class ExpertParallelMoE(torch.nn.Module):
         Every rank calls it, even with no tokens. A call that is refused still takes part, with none, so the
         other ranks get their results.
         """
-        try:
-            check_tensors(x=x, topk_ids=topk_ids, topk_weights=topk_weights)
-            check_tensors(
-                **{
-                    name: value
-                    for name, value in (("out", out), ("workspace", workspace))
-                    if value is not None
-                }
+        if is_compiling():
+            out = traced_output(x, out, self.experts.hidden)
+            torch.ops.moesaic.spread_moe(
+                self._ordinal, x.detach(), topk_ids, topk_weights.detach(), out, workspace
             )
-            _, rows, out_rows, result = self.experts._layer.prepare_call(x, out, self.experts.hidden)
-            if out_rows is not result or topk_ids.ndim != 2:
-                topk_ids = routing_as_rows("topk_ids", topk_ids, x.shape)
-                topk_weights = routing_as_rows("topk_weights", topk_weights, x.shape)
-            self._route.run(self.experts, Batch(rows, topk_ids, topk_weights, out_rows), workspace)
-        except (TypeError, ValueError):
-            self._route.run(self.experts, self._empty_batch(getattr(x, "dtype", None)), None)
-            raise
-        return result
+            return out
+        return self._run(x, topk_ids, topk_weights, out, workspace)
 
     def plan(self, num_tokens: int) -> Plan:
         """How this rank runs a call in which it has this many tokens."""
@@ -96,6 +98,28 @@ class ExpertParallelMoE(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.expert_ids} of {self.num_experts} experts, combine_format={self.combine_format}"
+
+    def _run(
+        self,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        out: torch.Tensor | None,
+        workspace: torch.Tensor | None,
+    ) -> torch.Tensor:
+        try:
+            # Beforehand, unlike MoE: a transport must not find these out once it has taken part.
+            check_tensors(x=x)
+            blame_arguments(x, out, workspace, topk_ids=ids, topk_weights=weights)
+            _, rows, out_rows, result = self.experts._layer.prepare_call(x, out)
+            if out_rows is not result or ids.ndim != 2:
+                ids = routing_as_rows("topk_ids", ids, x.shape)
+                weights = routing_as_rows("topk_weights", weights, x.shape)
+            self._route.run(self.experts, Batch(rows, ids, weights, out_rows), workspace)
+        except (TypeError, ValueError):
+            self._route.run(self.experts, self._empty_batch(getattr(x, "dtype", None)), None)
+            raise
+        return result
 
     def _empty_batch(self, dtype: Any) -> Batch:
         layer, limits = self.experts._layer, self.exchange._limits
@@ -117,6 +141,15 @@ class ExpertParallelMoE(torch.nn.Module):
                 f"local_moe has an expert_map, but not the one for ids {ids.start} to {ids.stop - 1} of "
                 f"{self.num_experts}, which are this rank's. Build it without one, and map the ids first."
             )
+
+
+@operator("spread_moe", f"int ordinal, Tensor x, {ROUTING}, {WRITTEN}")
+def _spread_moe(ordinal: int, x: torch.Tensor, *arguments: Any) -> None:
+    topk_ids, topk_weights, out, workspace = arguments
+    layer = _layers[ordinal]
+    if workspace is None:
+        workspace = new_workspace(out.device, layer.workspace_bytes())
+    layer._run(x, topk_ids, topk_weights, out, workspace)
 
 
 def _check_local(moe: MoE, exchange: Exchange, combine_format: str | None) -> None:
