@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "moesaic/formats.h"
 #include "moesaic/tensor.h"
@@ -42,12 +43,25 @@ struct Batch {
   int64_t top_k = 0;
 };
 
+// What timing has found best for some batches on one GPU. A hint can change a layer's speed, and the order of
+// its sums. The planner takes the nearest value that can run, and makes its own choice where there is none.
+struct PlanHints {
+  int64_t min_tokens = 0, max_tokens = 0, top_k = 0;  // The batches.
+  std::optional<Engine> engine{};
+  std::optional<bool> deals_tasks{};      // Blocks take tasks in turn, instead of claiming them.
+  std::optional<bool> rounds_in_tiles{};  // Each tile rounds its own tokens.
+  std::optional<int> stages{};
+  std::optional<int> tile_tokens{}, tile_rows{};  // The most in a tile. Rows are the first GEMM's weights'.
+  std::optional<int> k_parts{};                   // The blocks that share a linear layer's K.
+};
+
 // Choices that are otherwise the planner's.
 struct PlanOptions {
   std::optional<Engine> engine{};
   std::optional<int64_t> max_sms{};
   // False lets experts add their results to the output in any order, in batches where that is faster.
   bool deterministic = true;
+  std::vector<PlanHints> hints{};  // A batch follows the first that is for it.
 };
 
 // All that planning knows of a device.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +36,7 @@ class LinearConfig(NamedTuple):
 
 
 Config = MoeConfig | LinearConfig
+Hints = dict[str, int | bool | str]  # The members of the library's PlanHints that are set.
 
 
 class Recipe(NamedTuple):
@@ -44,6 +46,7 @@ class Recipe(NamedTuple):
     engine: str | None = None
     max_sms: int | None = None
     deterministic: bool = True
+    hints: Sequence[Hints] = ()
 
     def to_text(self) -> str:
         return json.dumps({**self._asdict(), "config": self.config._asdict()}, default=dataclasses.asdict)

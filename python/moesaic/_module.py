@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from moesaic._arguments import as_flag, as_integer, as_name, check_tensors
-from moesaic._config import LinearConfig, MoeConfig, describe_config
+from moesaic._config import Hints, LinearConfig, MoeConfig, describe_config
 from moesaic._fingerprint import layout_fingerprint
 from moesaic._layer import Layer
 from moesaic._native import lib, resolve_device
@@ -23,6 +23,7 @@ Device = torch.device | str | int
 
 class PackedModule(torch.nn.Module, Generic[ConfigT]):
     _deterministic = True  # For a layer that was pickled without it.
+    _hints: Sequence[Hints] = ()
 
     def __init__(
         self,
@@ -52,7 +53,14 @@ class PackedModule(torch.nn.Module, Generic[ConfigT]):
         return describe_config(self._config)
 
     def _bind(self, device: Device) -> Layer:
-        return Layer(self._config, resolve_device(device), self._engine, self._max_sms, self._deterministic)
+        return Layer(
+            self._config,
+            resolve_device(device),
+            self._engine,
+            self._max_sms,
+            self._deterministic,
+            self._hints,
+        )
 
     def _stamp(self) -> str:
         fingerprint = layout_fingerprint(self.format, self.input_format)

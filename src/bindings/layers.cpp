@@ -5,6 +5,7 @@
 #include <tvm/ffi/string.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <variant>
 
@@ -115,6 +116,24 @@ PlanOptions to_options(ffi::AnyView engine, ffi::AnyView max_sms) {
   return options;
 }
 
+// From moesaic._tuning.
+PlanHints to_hints(const Config& fields) {
+  const auto hint = [&]<class Value>(std::optional<Value>& value, const char* name) {
+    if (fields.count(name) > 0) value = field<Value>(fields, name);
+  };
+  PlanHints hints{.min_tokens = field<int64_t>(fields, "min_tokens"),
+                  .max_tokens = field<int64_t>(fields, "max_tokens"),
+                  .top_k = field<int64_t>(fields, "top_k")};
+  hint(hints.engine, "engine");
+  hint(hints.deals_tasks, "deals_tasks");
+  hint(hints.rounds_in_tiles, "rounds_in_tiles");
+  hint(hints.stages, "stages");
+  hint(hints.tile_tokens, "tile_tokens");
+  hint(hints.tile_rows, "tile_rows");
+  hint(hints.k_parts, "k_parts");
+  return hints;
+}
+
 const Linear& linear_at(int64_t handle) { return std::get<Linear>(layer_at(handle)); }
 bool is_linear(int64_t handle) { return std::holds_alternative<Linear>(layer_at(handle)); }
 
@@ -136,10 +155,11 @@ Fields plan_layer(const Config& config, int64_t num_tokens, int64_t top_k, ffi::
 
 // A handle for the functions below, which the caller gives to layer_destroy in the end.
 int64_t layer_create(const Config& config, int64_t device_idx, ffi::AnyView engine, ffi::AnyView max_sms,
-                     bool deterministic) {
+                     bool deterministic, const ffi::Array<Config>& hints) {
   const Device device = device_at(device_idx);
   PlanOptions options = to_options(engine, max_sms);
   options.deterministic = deterministic;
+  for (const Config& fields : hints) options.hints.push_back(to_hints(fields));
   return reinterpret_cast<int64_t>(is_linear(config)
                                        ? new Layer(Linear(to_linear_config(config), device, options))
                                        : new Layer(Moe(to_moe_config(config), device, options)));

@@ -55,9 +55,7 @@ int choose_num_stages(const TileRules& rules, const GemmLayout& gemm, int least_
       2 * (deals_tasks ? least_bytes : typical_bytes) <= stage_bytes_for(kNumLargeStages, ring_bytes);
   const bool takes_many =
       deals_tasks ? holds_two && rules.splits_k && weight_bytes <= kMaxSmallStageBytes : !holds_two;
-  int num_stages = takes_many || gemm.num_atoms == 1 ? kMaxStages : kNumLargeStages;
-  while (stage_bytes_for(num_stages, ring_bytes) < least_bytes) --num_stages;
-  return num_stages;
+  return takes_many || gemm.num_atoms == 1 ? kMaxStages : kNumLargeStages;
 }
 
 // Of a whole tile, beside a side buffer of this size.
@@ -181,12 +179,45 @@ int typical_group_rows(int group_tokens, int num_pairs, int num_experts) {
   return ceil_div(expert_rows, ceil_div(expert_rows, group_tokens));
 }
 
+PlanHints hints_for(Batch batch, const PlanOptions& options) {
+  const auto found = std::ranges::find_if(options.hints, [&](const PlanHints& hints) {
+    return hints.top_k == batch.top_k && hints.min_tokens <= batch.num_tokens &&
+           batch.num_tokens <= hints.max_tokens;
+  });
+  return found == options.hints.end() ? PlanHints{} : *found;
+}
+
+// The workspace has room for one full tile's sums from each block.
+int most_k_parts(const GemmLayout& gemm, int64_t num_tokens, int num_blocks) {
+  const auto fitting =
+      static_cast<int>(num_blocks / num_linear_tiles(gemm, num_tokens, kFullTileTokens, kNumMathWarps));
+  return std::clamp(fitting, 1, std::min(gemm.num_atoms, kMaxKParts));
+}
+
+// The workspace has no counters for smaller groups of an expert's rows.
+int nearest_group_tokens(const TileRules& rules, const ExpertLayout& layout, int wanted) {
+  const int fewest = layout.is_linear() ? 2 * kOctetTokens : kFewestMaxTokens;
+  return std::clamp(wanted, fewest, rules.max_tokens()) / kOctetTokens * kOctetTokens;
+}
+
+// Smaller tiles must not be too many for the kernel to number.
+int nearest_tile_strips(const TileRules& rules, const GemmLayout& gemm, int num_pairs, int wanted_rows,
+                        int most) {
+  const int strips = std::clamp(wanted_rows / kStripRows, rules.strip_multiple, most) / rules.strip_multiple *
+                     rules.strip_multiple;
+  return int64_t{num_pairs} * ceil_div(gemm.num_strips, strips) <= kMaxQuotientValue ? strips : most;
+}
+
 }  // namespace
 
 LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu, const PlanOptions& options,
                        std::optional<int64_t> most_arrivals) {
   const ExpertLayout& layout = spec.layout;
-  const Engine engine = options.engine.value_or(choose_engine(layout, batch, gpu));
+  const PlanHints hints = hints_for(batch, options);
+  const bool can_follow = hints.engine && has_engine(gpu.architecture, *hints.engine) &&
+                          has_engine(layout.atom.packing, *hints.engine);
+  const Engine engine =
+      options.engine.value_or(can_follow ? *hints.engine : choose_engine(layout, batch, gpu));
   const TileRules rules = tile_rules(engine, layout.atom.packing);
   const auto num_blocks = static_cast<int>(options.max_sms.value_or(gpu.num_sms));
 
@@ -205,14 +236,21 @@ LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu
   const int64_t weight_bytes = std::min(num_pairs, layout.num_experts) * expert_weight_bytes(layout);
   const bool is_one_wave = layout.is_linear() && num_tokens <= 2 * kOctetTokens &&
                            layout.fc1.num_strips <= kNumMathWarps * num_blocks;
-  const bool deals_tasks = is_small && (weight_bytes <= kMaxDealtBytes || is_one_wave);
-  const int k_parts = layout.is_linear() ? choose_k_parts(rules, layout.fc1, num_tokens, num_blocks) : 1;
+  const bool deals_tasks =
+      is_small && hints.deals_tasks.value_or(weight_bytes <= kMaxDealtBytes || is_one_wave);
+  const int k_parts =
+      !layout.is_linear()
+          ? 1
+          : std::clamp(hints.k_parts.value_or(choose_k_parts(rules, layout.fc1, num_tokens, num_blocks)), 1,
+                       most_k_parts(layout.fc1, num_tokens, num_blocks));
 
-  const std::optional<int> tile_token_bytes = is_small && k_parts == 1 && num_pairs <= kMaxRoundingPairs
-                                                  ? rounding_tile_bytes(rules, spec, num_tokens, gpu)
-                                                  : std::nullopt;
+  const std::optional<int> tile_token_bytes =
+      is_small && k_parts == 1 && hints.rounds_in_tiles.value_or(num_pairs <= kMaxRoundingPairs)
+          ? rounding_tile_bytes(rules, spec, num_tokens, gpu)
+          : std::nullopt;
   const bool rounds_in_tiles = tile_token_bytes.has_value();
-  const int group_tokens = rounds_in_tiles ? chunk_tokens
+  const int group_tokens = rounds_in_tiles     ? chunk_tokens
+                           : hints.tile_tokens ? nearest_group_tokens(rules, layout, *hints.tile_tokens)
                            : layout.is_linear()
                                ? choose_group_tokens(rules, layout.fc1, num_tokens, num_blocks / k_parts)
                                : choose_expert_group_tokens(rules, num_pairs, layout.num_experts);
@@ -229,11 +267,18 @@ LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu
       ceil_div(num_pairs, group_rows) * k_parts * ceil_div(layout.fc1.num_strips, kNumMathWarps);
   const bool halves_tiles =
       chooses_half_tiles(rules, layout.fc1, most_rows, num_whole_tiles, num_blocks, ring_bytes);
+  const int tile_strips = kNumMathWarps / (halves_tiles ? 2 : 1);
+  const int fc1_tile_strips =
+      hints.tile_rows ? nearest_tile_strips(rules, layout.fc1, num_pairs, *hints.tile_rows, tile_strips)
+                      : tile_strips;
   const auto atom_bytes = [&](int rows) {
-    return bytes_of(rules, {kNumMathWarps / (halves_tiles ? 2 : 1), rows, 1});
+    return bytes_of(rules, {layout.is_linear() ? fc1_tile_strips : tile_strips, rows, 1});
   };
-  const int num_stages = choose_num_stages(rules, layout.fc1, atom_bytes(most_rows), atom_bytes(group_rows),
-                                           weight_bytes, deals_tasks, ring_bytes);
+  int num_stages = std::clamp(
+      hints.stages.value_or(choose_num_stages(rules, layout.fc1, atom_bytes(most_rows),
+                                              atom_bytes(group_rows), weight_bytes, deals_tasks, ring_bytes)),
+      2, kMaxStages);
+  while (stage_bytes_for(num_stages, ring_bytes) < atom_bytes(most_rows)) --num_stages;
 
   // Short items are over sooner, and long ones take less work.
   const auto rounded_items = [&](int width) {
@@ -253,7 +298,6 @@ LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu
           .stages_rows = stages_rows(spec),
           .rounds_in_tiles = rounds_in_tiles,
           .adds_atomically = target_bytes.has_value(),
-          .halves_tiles = halves_tiles,
           .num_blocks = num_blocks,
           .ring_offset = ring_offset,
           .num_stages = num_stages,
@@ -261,6 +305,8 @@ LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu
           .chunk_tokens = chunk_tokens,
           .prefetch_bytes = choose_prefetch_bytes(rules, spec, batch.top_k, k_parts, num_blocks),
           .group_tokens = group_tokens,
+          .fc1_tile_strips = fc1_tile_strips,
+          .fc2_tile_strips = tile_strips,
           .k_parts = k_parts,
           .group_finish_tasks = has_finish ? ceil_div(group_segments, kFinishTaskSegments) : 0,
           .row_items = {.stage = rounded_items(layout.hidden),
@@ -275,8 +321,8 @@ Plan summarize(const LaunchPlan& plan, const LayerSpec& spec, Batch batch) {
   const auto num_pairs =
       static_cast<int>(std::min<int64_t>(batch.num_tokens, plan.chunk_tokens) * batch.top_k);
   const int group_rows = typical_group_rows(plan.group_tokens, num_pairs, layout.num_experts);
-  const int group_tiles =
-      tiles_per_group(rules, plan, layout.fc1.num_strips, ceil_div(num_pairs, group_rows) * plan.k_parts);
+  const int group_tiles = tiles_per_group(rules, plan.num_blocks, layout.fc1.num_strips, plan.fc1_tile_strips,
+                                          ceil_div(num_pairs, group_rows) * plan.k_parts);
   const TileSize tile{
       .num_strips = round_up(ceil_div(layout.fc1.num_strips, group_tiles), rules.strip_multiple),
       .num_tokens = group_rows,

@@ -46,14 +46,14 @@ struct LaunchPlan {
   bool rounds_in_tiles;
   // FC2 adds to the output, with RowTargets in the side buffer, and there is nothing left to sum.
   bool adds_atomically;
-  bool halves_tiles;  // They have at most half as many strips as there are math warps.
   int num_blocks;
   int ring_offset;  // Of the first stage, in shared memory.
   int num_stages, stage_bytes;
   int chunk_tokens;
   int prefetch_bytes;  // By each block, of each of the first token's experts or of its first tile.
   int group_tokens;    // The most in a group.
-  int k_parts;         // The blocks that share a linear layer's K.
+  int fc1_tile_strips, fc2_tile_strips;  // The most in a tile.
+  int k_parts;                           // The blocks that share a linear layer's K.
   int group_finish_tasks;
   RowItems row_items;
   WorkspaceLayout workspace;

@@ -19,13 +19,11 @@ struct ExpertRoutes {
   Span rows, groups;
 };
 
-// How many tiles each group is cut into: the fewest that the math warps can hold, and then as many
+// How many tiles each group is cut into: the fewest of at most `tile_strips`, and then as many
 // more as fit in the same number of waves. At one token that gives every block an equal share.
-constexpr int tiles_per_group(const TileRules& rules, const LaunchPlan& plan, int num_strips,
+constexpr int tiles_per_group(const TileRules& rules, int num_blocks, int num_strips, int tile_strips,
                               int num_groups) {
-  const int num_blocks = plan.num_blocks;
-  const int fewest = rules.splits_tokens && plan.halves_tiles ? ceil_div(num_strips, kNumMathWarps / 2)
-                                                              : ceil_div(num_strips, kNumMathWarps);
+  const int fewest = quotient(num_strips + tile_strips - 1, tile_strips);
   if (num_groups == 0 || num_groups >= num_blocks) return fewest;
   const int num_waves = quotient(num_groups * fewest + num_blocks - 1, num_blocks);
   return std::min(quotient(num_waves * num_blocks, num_groups), num_strips / rules.strip_multiple);
@@ -59,9 +57,10 @@ class Schedule {
         plan_(plan),
         chunk_(chunk),
         start_(start),
-        fc1_group_tiles_(
-            tiles_per_group(kRules, plan, layout.fc1.num_strips, chunk.num_groups * plan.k_parts)),
-        fc2_group_tiles_(tiles_per_group(kRules, plan, layout.fc2.num_strips, chunk.num_groups)),
+        fc1_group_tiles_(tiles_per_group(kRules, plan.num_blocks, layout.fc1.num_strips, plan.fc1_tile_strips,
+                                         chunk.num_groups * plan.k_parts)),
+        fc2_group_tiles_(tiles_per_group(kRules, plan.num_blocks, layout.fc2.num_strips, plan.fc2_tile_strips,
+                                         chunk.num_groups)),
         route_end_(num_route_tasks()),
         stage_end_(route_end_ + std::min(ceil_div(num_stage_items(), kNumMathWarps), plan.num_blocks)),
         fc1_end_(stage_end_ + chunk.num_groups * plan.k_parts * fc1_group_tiles_),

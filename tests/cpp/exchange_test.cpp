@@ -59,8 +59,7 @@ TEST(Exchange, APlanForFewTokensHoldsWhateverOtherRanksSend) {
             plan_launch(spec, {1, 4}, describe(name), {}, most_arrivals).workspace.bytes;
         for (int num_tokens = 1; num_tokens <= std::min(most_arrivals, kMaxRankTokens); num_tokens *= 2) {
           const LaunchPlan plan = plan_launch(spec, {num_tokens, 4}, describe(name), {}, most_arrivals);
-          const TileSize largest{kNumMathWarps / (plan.halves_tiles ? 2 : 1),
-                                 std::min(plan.group_tokens, 4 * plan.chunk_tokens), 1};
+          const TileSize largest{plan.fc2_tile_strips, std::min(plan.group_tokens, 4 * plan.chunk_tokens), 1};
           EXPECT_EQ(
               stage_shape(tile_rules(plan.engine, spec.layout.atom.packing), largest, plan.stage_bytes).atoms,
               1);

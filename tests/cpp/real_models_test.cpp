@@ -106,12 +106,12 @@ std::vector<std::pair<LayerSpec, int>> layers_of(const Model& model, Format form
 bool fits(const LaunchPlan& plan, const LayerSpec& spec, Batch batch, const DeviceSpec& gpu) {
   const TileRules rules = tile_rules(plan.engine, spec.layout.atom.packing);
   const TileSize largest{
-      .num_strips = kNumMathWarps / (plan.halves_tiles ? 2 : 1),
+      .num_strips = plan.fc2_tile_strips,
       .num_tokens = std::min(plan.group_tokens, plan.chunk_tokens * static_cast<int>(batch.top_k)),
       .num_atoms = 1};
   return plan.shared_bytes() <= kSm120SharedBytes && plan.num_blocks <= gpu.num_sms && plan.num_stages >= 2 &&
          plan.num_stages <= kMaxStages && stage_shape(rules, largest, plan.stage_bytes).atoms == 1 &&
-         (largest.num_tokens <= rules.warp_tokens || plan.halves_tiles);
+         (largest.num_tokens <= rules.warp_tokens || 2 * largest.num_strips <= kNumMathWarps);
 }
 
 class RealModels : public testing::TestWithParam<const char*> {};

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <optional>
 #include <random>
 #include <utility>
 #include <vector>
@@ -70,6 +71,21 @@ void list_tasks_by_rules(Chunk& chunk, size_t kernel_idx, std::index_sequence<kI
   std::array{list_tasks<tile_rules(kKernels[kIdx].engine, kKernels[kIdx].packing)>...}.at(kernel_idx)(chunk);
 }
 
+// Many of these cannot be followed as they are.
+PlanHints random_hints(Batch batch, std::mt19937& random) {
+  const auto maybe = [&]<class Value>(std::optional<Value>& hint, int least, int most) {
+    if (random() % 2 == 0) hint = static_cast<Value>(std::uniform_int_distribution(least, most)(random));
+  };
+  PlanHints hints{.min_tokens = batch.num_tokens, .max_tokens = batch.num_tokens, .top_k = batch.top_k};
+  maybe(hints.deals_tasks, 0, 1);
+  maybe(hints.rounds_in_tiles, 0, 1);
+  maybe(hints.stages, -1, 12);
+  maybe(hints.tile_tokens, -1, 300);
+  maybe(hints.tile_rows, -1, 300);
+  maybe(hints.k_parts, -1, 6);
+  return hints;
+}
+
 Chunk random_chunk(unsigned seed) {
   std::mt19937 random(seed);
   const auto up_to = [&](int most) { return std::uniform_int_distribution(1, most)(random); };
@@ -97,9 +113,9 @@ Chunk random_chunk(unsigned seed) {
                     .top_k = is_linear ? 1 : small_or_up_to(kMaxTopK)};
   const bool is_hopper = engine == Engine::kWgmma || (engine == Engine::kMma && toss());
   const DeviceSpec gpu = describe(is_hopper ? "h100" : toss() ? "rtx-pro-6000" : "dgx-spark");
-  chunk.plan =
-      plan_launch(chunk.spec, batch, gpu,
-                  {.engine = engine, .max_sms = small_or_up_to(gpu.num_sms), .deterministic = toss()});
+  PlanOptions options{.engine = engine, .max_sms = small_or_up_to(gpu.num_sms), .deterministic = toss()};
+  if (toss()) options.hints = {random_hints(batch, random)};
+  chunk.plan = plan_launch(chunk.spec, batch, gpu, options);
   chunk.counted.tokens = chunk_from(0, static_cast<int>(batch.num_tokens), chunk.plan);
   chunk.counted.is_last = toss();
   chunk.counted.is_staged =
@@ -116,7 +132,7 @@ Chunk random_chunk(unsigned seed) {
 
 template <class Check>
 void for_random_chunks(Check check) {
-  for (unsigned seed = 0; seed < 1000 && !testing::Test::HasFailure(); ++seed) {
+  for (unsigned seed = 0; seed < 2000 && !testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     check(random_chunk(seed));
   }
@@ -220,6 +236,7 @@ TEST(Schedule, ATileFitsItsWarpsItsStageAndItsBuffers) {
   for_random_chunks([](const Chunk& chunk) {
     const TileRules rules = chunk.rules();
     const WorkspaceLayout& workspace = chunk.plan.workspace;
+    ASSERT_GE(chunk.plan.num_stages, 2);
     const int num_counters = chunk.plan.sorting == Sorting::kByTasks
                                  ? (workspace.token_of_row - workspace.group_counters) / 4
                                  : kMaxBlockSortPairs;
@@ -244,10 +261,8 @@ TEST(Schedule, ATileFitsItsWarpsItsStageAndItsBuffers) {
 
 TEST(Schedule, OneTokenGivesNearlyEveryBlockOneTile) {
   constexpr TileRules kRules = tile_rules(Engine::kMma, Packing::kNvfp4);
-  LaunchPlan plan{};
-  plan.num_blocks = 132;
-  EXPECT_EQ(10 * tiles_per_group(kRules, plan, 32, 10), 130);
-  EXPECT_EQ(8 * tiles_per_group(kRules, plan, 96, 8), 128);
+  EXPECT_EQ(10 * tiles_per_group(kRules, 132, 32, kNumMathWarps, 10), 130);
+  EXPECT_EQ(8 * tiles_per_group(kRules, 132, 96, kNumMathWarps, 8), 128);
 }
 
 TEST(LaunchPlan, BlocksShareTheKOfAFewLongRows) {
