@@ -18,7 +18,7 @@ def one_rank(cluster: Cluster, rounds: list[Round], out: torch.Tensor) -> list[L
     share = cluster.layers[0].experts
     layer = Layer(share._config._replace(num_experts=cluster.shape.num_experts), out.device, share._engine)
     rows = out.flatten(0, 1)
-    workspace = layer.default_workspace(len(rows), cluster.shape.top_k)
+    workspace = out.new_empty(layer.workspace_bytes(len(rows), cluster.shape.top_k), dtype=torch.uint8)
 
     def launch(tokens: list[torch.Tensor]) -> None:
         lib.moe_run(layer.handles[out.dtype], cluster.whole, *tokens, None, rows, workspace)
