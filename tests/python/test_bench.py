@@ -258,9 +258,7 @@ class TestMeasure:
 class TestRecordedTimes:
     def test_they_cover_the_gpu_grids(self):
         recordings = recordings_for(H100)
-        assert (
-            len({(peer.kind, peer.format, peer.input_format) for peer in recordings}) == len(recordings) == 6
-        )
+        assert len({recording.peer for recording in recordings}) == len(recordings) == 7
         for recording in recordings:
             grid = GRIDS["cuda"][recording.kind]
             covered = {shape: tuple(map(int, times)) for shape, times in recording.us.items()}
@@ -289,6 +287,7 @@ class TestRecordedTimes:
         assert document["summary"] == {
             "marlin-nvfp4": {"cells": 2, "geomean": pytest.approx(2), "min": 1},
             "triton-fp8": {"cells": 1, "geomean": pytest.approx(0.5), "min": 0.5},
+            "deepgemm-fp8-gemms": {"cells": 1, "geomean": pytest.approx(20.9 / 57.2), "min": 20.9 / 57.2},
             "marlin-nvfp4-dense": {"cells": 1, "geomean": 1, "min": 1},
         }
         assert list(document["recorded"]) == list(document["summary"])

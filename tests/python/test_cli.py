@@ -5,8 +5,11 @@ import os
 import subprocess
 import sys
 from importlib import metadata
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 import tiny_models
 from moesaic import __version__
@@ -179,6 +182,19 @@ def test_bench_keeps_the_cells_before_a_failure(moesaic, monkeypatch):
     assert [cell["tokens"] for cell in json.loads(out)["cells"]] == [1]
 
 
+@pytest.mark.parametrize(("has_all_run", "output_path"), [(True, Path("out.csv")), (False, None)])
+def test_bench_hands_a_testlist_on(moesaic, monkeypatch, has_all_run, output_path):
+    calls = []
+    module = SimpleNamespace(run_testlist=lambda *arguments: calls.append(arguments) or has_all_run)
+    monkeypatch.setitem(sys.modules, "moesaic.testlist", module)
+    output = ["--output_path", output_path] if output_path else []
+    status, _, _ = moesaic("bench", "--testlist", "list.txt", "--device", "cpu", *output)
+    assert (status, calls) == (
+        0 if has_all_run else 1,
+        [(Path("list.txt"), output_path, torch.device("cpu"))],
+    )
+
+
 @pytest.mark.parametrize(("tokens", "expected_status"), [("1,1000000", 0), ("1000000", 1)])
 def test_bench_reports_what_does_not_fit(moesaic, monkeypatch, tokens, expected_status):
     monkeypatch.setattr(memory, "available_host_bytes", lambda: 10**8)
@@ -212,7 +228,18 @@ def test_bench_reports_what_does_not_fit(moesaic, monkeypatch, tokens, expected_
         ("bench --shape small --format nvfp4,bf16 --input-format nvfp4", "small in bf16 with nvfp4 inputs"),
         ("bench --shape small --format nvfp4:", "input_format is ''"),
         ("bench --peers marlin", "--peers is 'marlin'"),
+        ("bench --peers none,torch", "--peers is 'none'"),
         ("bench --json .", "cannot be written"),
+        ("bench --routing hot", "--routing has 'hot'"),
+        ("bench --shape 64x64 --routing skewed", "--routing is for experts"),
+        ("bench --shape 9of8x64x64-top1", "holds 9 of 8 experts"),
+        ("bench --shape 0of8x64x64-top1", "Cannot run 0of8x64x64-top1"),
+        ("bench --ranks 2 --startup", "--startup is not for --ranks"),
+        ("bench --from in.json", "Give --plot too"),
+        ("bench --output_path out.csv", "--output_path is only for --testlist"),
+        ("bench --testlist list.txt --json -", "--json is not for --testlist"),
+        ("bench --testlist list.txt --input-format none", "--input-format is not for --testlist"),
+        ("bench --testlist list.txt --startup", "--startup is not for --testlist"),
         ("bench --shape 2x64x64-top3", "chooses 3 of 2 experts"),
         ("plan --gpu rtx-6000", "rtx-pro-6000"),
         ("plan --gpu cuda:99", "--gpu is cuda:99"),

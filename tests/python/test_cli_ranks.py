@@ -38,7 +38,7 @@ def test_each_format_is_timed_and_checked_beside_bf16(moesaic, tmp_path, combine
         ("--ranks 2 --routing hot", "--routing has 'hot'"),
         ("--ranks 2 --combine-format fp8", "--combine-format is 'fp8'"),
         ("--ranks 2 --device cpu", "--ranks needs a GPU"),
-        ("--routing skewed", "--routing is only for --ranks"),
+        ("--ranks 2 --shape deepseek-v3-rank", "one rank's share already"),
         ("--combine-format nvfp4", "--combine-format is only for --ranks"),
     ],
 )

@@ -13,6 +13,7 @@ from moesaic.bench.workload import Call, Workload
 _MAX_ERRORS = {EXPERTS: 6e-3, LINEARS: 3e-3}
 _MAX_ROUNDED_ERROR = 2e-2  # With an input format, a value near a tie may fall either way.
 MAX_PEER_ERROR = 1e-2  # A peer in BF16 also rounds the weights, and each step of the activation.
+_MAX_LIBRARY_ERROR = 2e-2  # One that splits K may add the parts in BF16: Humming reaches 7e-3 on an H100.
 # A library rounds its inputs in its own way, so it is held to the answer for inputs that are not rounded.
 # Rounding moves a value by 2.7% in FP8 and by 10% in FP4, and SwiGLU's result meets three such errors.
 _MAX_PEER_ERROR_FP8, _MAX_PEER_ERROR_FP4 = 6e-2, 0.22
@@ -26,7 +27,7 @@ def error_limit(shape: Shape, formats: Formats) -> float:
 def peer_error_limit(formats: Formats) -> float:
     """For a library that runs in these formats."""
     if formats.inputs is None:
-        return MAX_PEER_ERROR
+        return _MAX_LIBRARY_ERROR
     return _MAX_PEER_ERROR_FP4 if formats.inputs.endswith("fp4") else _MAX_PEER_ERROR_FP8
 
 

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from rich import box
@@ -10,10 +11,14 @@ from rich.table import Table
 from rich.text import Text
 
 from moesaic._plan import Plan
-from moesaic.bench.report import Group, PeerTime, Report
+from moesaic.bench.cliffs import DROP, Cliff, find_cliffs
+from moesaic.bench.peers import find_peer
+from moesaic.bench.report import Group, PeerTime, Report, recorded_us
 from moesaic.bench.results import Cell, Result, Skipped
 from moesaic.bench.rotation import COLD_BYTES
+from moesaic.bench.routing import SKEWED
 from moesaic.bench.shapes import EXPERTS, LINEARS
+from moesaic.bench.startup import Startup
 
 # What the peer that is run is called, and what it is.
 _TORCH_PEERS = {
@@ -53,11 +58,21 @@ def print_bench(console: Console, report: Report, why_no_gpu: str | None) -> Non
         console.print(f"No GPU: {why_no_gpu}")
     for group in report.groups:
         torch_peer = _TORCH_PEERS[report.device.type, group.kind]
-        console.print(f"\n{group.kind.capitalize()} in {group.formats}", style="bold")
+        routing = ", skewed routing" if group.routing == SKEWED else ""
+        console.print(f"\n{group.kind.capitalize()} in {group.formats}{routing}", style="bold")
         peers = _peers(group, torch_peer)
-        console.print(_table(group, peers))
+        _print_whole(console, _table(group, peers, with_costs=report.device.type == "cuda"))
         for line in _footnotes(group, peers):
             console.print(line)
+    if report.startups:
+        console.print("\nThe first result, in a new process", style="bold")
+        _print_whole(console, _startup_table(report.startups))
+
+
+def _print_whole(console: Console, table: Table) -> None:
+    """Squeezed into a narrow terminal, it would lose digits."""
+    table.width = console.measure(table, options=console.options.update_width(1000)).maximum
+    console.print(table)
 
 
 class _Peer(NamedTuple):
@@ -70,33 +85,68 @@ class _Peer(NamedTuple):
 def _peers(group: Group, torch_peer: tuple[str, str]) -> list[_Peer]:
     """Those that have a time beside one of ours."""
     label, what = torch_peer
-    peers = [_Peer(label, "us", f"{label} is {what}, in this run.", group.torch_us)]
-    if recording := group.recording:
+    peers = [_library_peer(name, time_us) for name, time_us in group.library_peers.items()]
+    peers.append(_Peer(label, "us", f"{label} is {what}, in this run.", group.torch_us))
+    for recording in group.recordings:
         note = f"{recording.title} was not run: its times were recorded on such a card, {recording.date}."
-        peers.append(_Peer(recording.label, "recorded", note, group.recorded_us))
+        peers.append(_Peer(recording.label, "recorded", note, partial(recorded_us, recording)))
     return [peer for peer in peers if group.speedups(peer.time_us)]
 
 
-def _table(group: Group, peers: list[_Peer]) -> Table:
-    headings = ["tokens", "ours\nus", "floor /\nours", "error"]
-    for peer in peers:
-        headings += [f"{peer.label}\n{peer.unit}", f"{peer.label}\n/ ours"]
+def _library_peer(name: str, time_us: PeerTime) -> _Peer:
+    peer = find_peer(name)
+    if name == peer.name:
+        return _Peer(peer.label, "us", f"{peer.label} is {peer.note}, in this run.", time_us)
+    label = f"{peer.label} GEMMs"
+    return _Peer(label, "us", f"{label} are its two GEMMs alone, with no sort, activation or sum.", time_us)
+
+
+def _empty_table(headings: list[str]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=0)
     table.add_column("shape", overflow="fold")
     for heading in headings:
         table.add_column(heading, justify="right", no_wrap=True)
+    return table
+
+
+def _startup_table(startups: list[Startup]) -> Table:
+    steps = ["import\ntorch", "import\nmoesaic", "build", "first\ncall", "from\nimport", "from\nbuild"]
+    table = _empty_table(["format", *steps, "layer", "GPU\npeak", "host\npeak"])
+    for each in startups:
+        seconds = (each.import_torch_s, each.import_s, each.build_s, each.first_call_s)
+        sizes = (each.layer_bytes, each.peak_device_bytes, each.peak_host_bytes)
+        table.add_row(
+            each.shape.name,
+            each.formats.option,
+            *(f"{1e3 * step:.0f} ms" for step in (*seconds, each.from_import_s, each.from_build_s)),
+            *("-" if size is None else bytes_text(size) for size in sizes),
+            style=None if each.error <= each.error_limit else "red",
+        )
+    return table
+
+
+def _table(group: Group, peers: list[_Peer], *, with_costs: bool) -> Table:
+    headings = ["tokens", "ours\nus", "floor /\nours", "error"]
+    headings += ["host\nus", "peak\nMB"] if with_costs else []
+    for peer in peers:
+        label = peer.label.replace(" ", "\n")
+        headings += [f"{label}\n{peer.unit}", f"{label}\n/ ours"]
+    table = _empty_table(headings)
     for cell in group.cells:
         is_wrong = isinstance(cell.outcome, Result) and not cell.outcome.is_accurate
-        figures = _figures(cell, peers)
+        figures = _figures(cell, peers, with_costs)
         table.add_row(cell.shape.name, str(cell.num_tokens), *figures, style="red" if is_wrong else None)
     return table
 
 
-def _figures(cell: Cell, peers: list[_Peer]) -> list[str]:
+def _figures(cell: Cell, peers: list[_Peer], with_costs: bool) -> list[str]:
     result = cell.outcome
     if isinstance(result, Skipped):
         return ["skipped"]
     figures = [f"{result.ours.timing.median_us:.1f}", f"{result.floor_share:.0%}", f"{result.ours.error:.1e}"]
+    if with_costs:
+        peak_mb = None if result.ours.peak_bytes is None else result.ours.peak_bytes / 1e6
+        figures += ["-" if cost is None else f"{cost:.1f}" for cost in (result.host_us, peak_mb)]
     for peer in peers:
         peer_us = peer.time_us(cell)
         figures += ["-", "-"] if peer_us is None else [f"{peer_us:.1f}", f"{result.speedup(peer_us):.2f}"]
@@ -107,10 +157,31 @@ def _footnotes(group: Group, peers: list[_Peer]) -> Iterator[str]:
     for peer in peers:
         yield peer.note
         yield f"{peer.label} / ours: {_summarize(group.speedups(peer.time_us))}."
+    yield from map(_describe_cliff, find_cliffs(group.cells))
+    cells_by_warning: dict[str, list[Cell]] = {}
     for cell in group.cells:
         warnings = [cell.outcome.reason] if isinstance(cell.outcome, Skipped) else _warnings(cell.outcome)
         for warning in warnings:
-            yield f"{cell.shape.name}, {count_text(cell.num_tokens, 'token')}: {warning}"
+            cells_by_warning.setdefault(warning, []).append(cell)
+    for warning, cells in cells_by_warning.items():  # A peer that cannot load says the same in every cell.
+        yield f"{'Every cell' if 1 < len(cells) == len(group.cells) else _describe_cells(cells)}: {warning}"
+
+
+def _describe_cells(cells: list[Cell]) -> str:
+    sizes: dict[str, list[int]] = {}
+    for cell in cells:
+        sizes.setdefault(cell.shape.name, []).append(cell.num_tokens)
+    return "; ".join(
+        ", ".join([name, *map(str, others), count_text(last, "token")])
+        for name, (*others, last) in sizes.items()
+    )
+
+
+def _describe_cliff(cliff: Cliff) -> str:
+    step = f"Cliff: {cliff.shape.name}, from {cliff.from_tokens} to {cliff.to_tokens} tokens"
+    if cliff.kind == DROP:
+        return f"{step}: the time falls by {1 - cliff.time_ratio:.0%}."
+    return f"{step}: the time grows {cliff.time_ratio:.2f} times, and the floor {cliff.floor_ratio:.2f}."
 
 
 def _warnings(result: Result) -> Iterator[str]:
@@ -119,6 +190,10 @@ def _warnings(result: Result) -> Iterator[str]:
     for name, peer in result.peers.items():
         if isinstance(peer, Skipped):
             yield f"{name} is left out. {peer.reason}"
+        else:
+            for setting, outcome in peer.other_settings.items():
+                if isinstance(outcome, str):
+                    yield f"{name} is timed without its setting '{setting}'. {outcome}"
 
 
 def _summarize(speedups: list[float]) -> str:

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from importlib import resources
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,15 @@ class Recording:
 
 
 def recordings_for(gpu_name: str) -> list[Recording]:
-    recorded = json.loads((resources.files("moesaic.bench") / "recorded_h100.json").read_bytes())
+    recorded = _read()
     peers = recorded.pop("peers")
     return [Recording(**recorded, **peer) for peer in peers] if recorded["device"] == gpu_name else []
+
+
+def recorded_labels() -> dict[str, str]:
+    """By each peer's name."""
+    return {peer["peer"]: peer["label"] for peer in _read()["peers"]}
+
+
+def _read() -> Any:
+    return json.loads((resources.files("moesaic.bench") / "recorded_h100.json").read_bytes())

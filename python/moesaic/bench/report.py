@@ -6,17 +6,23 @@ import platform
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 
 from moesaic import __version__, _native
 from moesaic._plan import Plan
+from moesaic.bench.cliffs import find_cliffs
+from moesaic.bench.contenders import TORCH_PEERS
 from moesaic.bench.floor import matmul_flops_per_second
 from moesaic.bench.formats import Formats
+from moesaic.bench.peers import TORCH, find_peer, version
 from moesaic.bench.recorded import Recording, recordings_for
 from moesaic.bench.results import Cell, Measurement, Result, Skipped
+from moesaic.bench.routing import SKEWED
 from moesaic.bench.shapes import EXPERTS, LINEARS, Shape
+from moesaic.bench.startup import Startup
 
 JSON_VERSION = 1  # Rises when a field is removed or changes its meaning.
 _TORCH_NAMES = {EXPERTS: "torch", LINEARS: "torch-linear"}  # In a summary: the best peer that was run.
@@ -27,18 +33,23 @@ PeerTime = Callable[[Cell], float | None]
 
 @dataclass(frozen=True)
 class Group:
-    """The cells of one kind of layer in one format: what a mean is taken over."""
+    """The cells of one kind of layer, format and routing: what a mean is taken over."""
 
     kind: str
     formats: Formats
+    routing: str | None
     cells: list[Cell]
-    recording: Recording | None
+    recordings: list[Recording]
 
     def torch_us(self, cell: Cell) -> float | None:
         return cell.outcome.best_peer_us if isinstance(cell.outcome, Result) else None
 
-    def recorded_us(self, cell: Cell) -> float | None:
-        return self.recording.time_us(cell.shape.name, cell.num_tokens) if self.recording else None
+    @property
+    def library_peers(self) -> dict[str, PeerTime]:
+        """Those that were tried in this run, besides torch's own layers."""
+        results = (cell.outcome for cell in self.cells if isinstance(cell.outcome, Result))
+        names = (name for result in results for name in result.peers if name not in TORCH_PEERS)
+        return {name: partial(_peer_us, name) for name in names}
 
     def speedups(self, peer_us: PeerTime) -> list[float]:
         """A peer's time over ours, in each cell that has both."""
@@ -50,9 +61,17 @@ class Group:
 
     def speedups_by_peer(self) -> dict[str, list[float]]:
         peers = {_TORCH_NAMES[self.kind]: self.speedups(self.torch_us)}
-        if self.recording:
-            peers[self.recording.peer] = self.speedups(self.recorded_us)
+        peers |= {name: self.speedups(peer_us) for name, peer_us in self.library_peers.items()}
+        peers |= {each.peer: self.speedups(partial(recorded_us, each)) for each in self.recordings}
         return {name: speedups for name, speedups in peers.items() if speedups}
+
+
+def recorded_us(recording: Recording, cell: Cell) -> float | None:
+    return recording.time_us(cell.shape.name, cell.num_tokens)
+
+
+def _peer_us(name: str, cell: Cell) -> float | None:
+    return cell.outcome.peer_us(name) if isinstance(cell.outcome, Result) else None
 
 
 @dataclass
@@ -61,6 +80,7 @@ class Report:
     device_name: str
     recordings: list[Recording] = field(default_factory=list)
     cells: list[Cell] = field(default_factory=list)
+    startups: list[Startup] = field(default_factory=list)
 
     @classmethod
     def start(cls, device: torch.device) -> "Report":
@@ -73,11 +93,20 @@ class Report:
 
     @property
     def groups(self) -> list[Group]:
-        cells: dict[tuple[str, Formats], list[Cell]] = {}
+        cells: dict[tuple[str, Formats, str | None], list[Cell]] = {}
         for cell in self.cells:
-            cells.setdefault((cell.shape.kind, cell.formats), []).append(cell)
-        recordings = {(peer.kind, Formats(peer.format, peer.input_format)): peer for peer in self.recordings}
-        return [Group(*key, members, recordings.get(key)) for key, members in cells.items()]
+            cells.setdefault((cell.shape.kind, cell.formats, cell.routing), []).append(cell)
+        return [Group(*key, members, self._recordings_beside(*key)) for key, members in cells.items()]
+
+    @property
+    def libraries(self) -> set[str]:
+        """Those of which a peer was tried, whether or not it ran."""
+        return {find_peer(name).library for group in self.groups for name in group.library_peers}
+
+    def _recordings_beside(self, kind: str, formats: Formats, routing: str | None) -> list[Recording]:
+        layers = (kind, *formats)
+        matches = [each for each in self.recordings if (each.kind, each.format, each.input_format) == layers]
+        return [] if routing == SKEWED else matches  # They are of uniform routing.
 
     def to_json(self) -> dict[str, Any]:
         groups = self.groups
@@ -98,18 +127,17 @@ class Report:
                 "python": platform.python_version(),
                 "torch": torch.__version__,
                 "torch_cuda": torch.version.cuda,
+                **{library: version(library) for library in sorted(self.libraries - {TORCH})},
             },
             "recorded": {
-                group.recording.peer: {key: getattr(group.recording, key) for key in _SOURCE_FIELDS}
+                recording.peer: {key: getattr(recording, key) for key in _SOURCE_FIELDS}
                 for group in groups
-                if group.recording
+                for recording in group.recordings
             },
             "cells": [_cell_json(cell, group) for group in groups for cell in group.cells],
             "summary": _summary_json(speedups),
-            "groups": [
-                _layers_json(group.kind, group.formats) | {"summary": _summary_json(group.speedups_by_peer())}
-                for group in groups
-            ],
+            "groups": [_group_json(group) for group in groups],
+            "startup": [_startup_json(startup) for startup in self.startups],
         }
 
 
@@ -125,19 +153,44 @@ def _layers_json(kind: str, formats: Formats) -> dict[str, Any]:
     return {"kind": kind, "format": formats.weights, "input_format": formats.inputs}
 
 
+def _group_json(group: Group) -> dict[str, Any]:
+    return _layers_json(group.kind, group.formats) | {
+        "routing": group.routing,
+        "summary": _summary_json(group.speedups_by_peer()),
+        "cliffs": [cliff._asdict() | {"shape": cliff.shape.name} for cliff in find_cliffs(group.cells)],
+    }
+
+
+def _startup_json(startup: Startup) -> dict[str, Any]:
+    figures = {name: value for name, value in vars(startup).items() if name.endswith(("_s", "_bytes"))}
+    return case_json(startup.shape, startup.formats, startup.num_tokens) | {
+        **figures,
+        "from_import_s": startup.from_import_s,
+        "from_build_s": startup.from_build_s,
+        "error": _error_json(startup.error),
+        "error_limit": startup.error_limit,
+    }
+
+
+def _error_json(error: float) -> float | None:
+    return error if math.isfinite(error) else None  # JSON has no infinity.
+
+
 def _cell_json(cell: Cell, group: Group) -> dict[str, Any]:
-    case = case_json(cell.shape, cell.formats, cell.num_tokens)
+    case = case_json(cell.shape, cell.formats, cell.num_tokens) | {"routing": cell.routing}
     result = cell.outcome
     if isinstance(result, Skipped):
         return case | {"skipped": result.reason}
     peers = {name: _peer_json(peer, result) for name, peer in result.peers.items()}
-    if group.recording and (time_us := group.recorded_us(cell)) is not None:
-        peers[group.recording.peer] = {"us": time_us, "speedup": result.speedup(time_us), "recorded": True}
+    for recording in group.recordings:
+        if (time_us := recorded_us(recording, cell)) is not None:
+            peers[recording.peer] = {"us": time_us, "speedup": result.speedup(time_us), "recorded": True}
     floor = result.floor
     return case | {
         "plan": plan_json(result.plan),
         **_measurement_json(result.ours),
         "error_limit": result.error_limit,
+        "host_us": result.host_us,
         "floor": {"us": floor.us, "share": result.floor_share, **dataclasses.asdict(floor)},
         "peers": peers,
     }
@@ -148,17 +201,19 @@ def _measurement_json(measurement: Measurement) -> dict[str, Any]:
         "us": measurement.timing.median_us,
         "min_us": measurement.timing.min_us,
         "max_us": measurement.timing.max_us,
-        "error": measurement.error if math.isfinite(measurement.error) else None,  # JSON has no infinity.
+        "error": _error_json(measurement.error),
         "calls": measurement.num_calls,
         "copies": measurement.num_copies,
         "cold_bytes": measurement.cold_bytes,
+        "peak_bytes": measurement.peak_bytes,
     }
 
 
 def _peer_json(peer: Measurement | Skipped, result: Result) -> dict[str, Any]:
     if isinstance(peer, Skipped):
         return {"skipped": peer.reason}
-    return _measurement_json(peer) | {"speedup": result.speedup(peer.timing.median_us)}
+    settings = {"setting": peer.setting, "other_settings": peer.other_settings} if peer.setting else {}
+    return _measurement_json(peer) | {"speedup": result.speedup(peer.timing.median_us)} | settings
 
 
 def _summary_json(speedups: dict[str, list[float]]) -> dict[str, Any]:

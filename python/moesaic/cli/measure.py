@@ -1,16 +1,20 @@
 """`moesaic run` and `moesaic bench`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from moesaic.bench import display
+from moesaic.bench import display, plot
 from moesaic.bench.formats import DEFAULT_FORMAT, NO_INPUT_FORMAT
-from moesaic.bench.measure import measure, measure_shape
+from moesaic.bench.measure import measure
+from moesaic.bench.peers import LIBRARIES, TORCH
 from moesaic.bench.report import Report
 from moesaic.bench.results import Cell
+from moesaic.bench.routing import UNIFORM, check_routings
 from moesaic.bench.shapes import DEFAULT_RUN_SHAPE, EXPERTS, LINEARS, RANKS, find_shape
 from moesaic.bench.workload import check_supported, checkpoint_workload, random_workload
+from moesaic.cli.grid import bench_grid, check_results
 from moesaic.cli.options import (
     FORMAT_HELP,
     SHAPE_HELP,
@@ -24,12 +28,12 @@ from moesaic.cli.options import (
     choose_device,
     parse_formats,
     parse_layers,
+    parse_peers,
+    refuse_others,
     split_values,
 )
-from moesaic.cli.output import check_errors, check_writable, progress_bar, publish
+from moesaic.cli.output import check_writable, publish
 from moesaic.cli.ranks import DEFAULT_RANKS_FORMATS, bench_ranks, prepare_process
-
-_KINDS_WITH_PEERS = {"all": (EXPERTS, LINEARS), EXPERTS: (EXPERTS,), LINEARS: (LINEARS,), "none": ()}
 
 
 def run(
@@ -70,27 +74,35 @@ def run(
         workload = random_workload(layer_shape, formats, device, engine)
     else:
         workload = checkpoint_workload(model, layer, formats, device, engine)
+    result = measure(workload, tokens, with_peers=False)
+    routing = UNIFORM if model is None and workload.shape.kind == EXPERTS else None
     report = Report.start(device)
-    report.cells.append(Cell(workload.shape, formats, tokens, measure(workload, tokens, with_peers=False)))
+    report.cells.append(Cell(workload.shape, formats, tokens, result, routing))
     publish(json_path, report.to_json, lambda console: display.print_run(console, report, why_no_gpu))
-    _check_results(report)
+    check_results(report)
 
 
 def bench(
+    context: typer.Context,
     shape: ShapesOption = None,
     tokens: TokensOption = None,
     format: FormatsOption = None,
     input_format: InputFormatOption = NO_INPUT_FORMAT,
     peers: Annotated[
-        str, typer.Option(metavar="KIND", help=f"Where torch is timed too: {', '.join(_KINDS_WITH_PEERS)}.")
-    ] = "all",
+        list[str] | None,
+        typer.Option(
+            metavar="NAME,...",
+            help=f"Who else is timed: {', '.join(LIBRARIES)}, or none. And where: {EXPERTS} or {LINEARS}. "
+            "Default: all that are installed, everywhere.",
+        ),
+    ] = None,
     ranks: Annotated[
         int | None,
         typer.Option(metavar="N", help="Spread the experts over N ranks. --tokens is then for each."),
     ] = None,
     routing: Annotated[
         list[str] | None,
-        typer.Option(metavar="KIND,...", help="With --ranks: uniform or skewed. Default: both."),
+        typer.Option(metavar="KIND,...", help="uniform or skewed. Default: uniform, and with --ranks both."),
     ] = None,
     combine_format: Annotated[
         str | None, typer.Option(metavar="FORMAT", help="With --ranks: mxfp8 or nvfp4. Default: 16 bits.")
@@ -98,16 +110,54 @@ def bench(
     device_name: DeviceOption = None,
     engine: EngineOption = None,
     json_path: JsonOption = None,
+    startup: Annotated[
+        bool, typer.Option("--startup", help="Also time each layer's first result, in a new process.")
+    ] = False,
+    plot_path: Annotated[
+        str | None,
+        typer.Option("--plot", metavar="FILE", help="Also draw time against tokens: .png, .svg or .pdf."),
+    ] = None,
+    saved_path: Annotated[
+        str | None,
+        typer.Option("--from", metavar="FILE", help="With --plot: draw a saved --json, and measure nothing."),
+    ] = None,
+    testlist: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="In place of the grid: a list of FlashInfer's benchmark cases."),
+    ] = None,
+    output_path: Annotated[
+        Path | None,
+        typer.Option("--output_path", metavar="CSV", help="With --testlist: also write FlashInfer's CSV."),
+    ] = None,
 ) -> None:
-    """Time a grid of layers beside their floor and torch.
+    """Time a grid of layers beside their floor and other libraries.
 
     By default a GPU runs four expert layers at 1, 8, 64, 512 and 4096 tokens, and four linear layers at 1,
     16, 128 and 4096. A CPU runs one of each, at the first two sizes.
     """
-    if peers not in _KINDS_WITH_PEERS:
-        raise ValueError(f"--peers is {peers!r}, but must be one of {', '.join(_KINDS_WITH_PEERS)}.")
+    if testlist is not None:
+        refuse_others(context, "--testlist", "--output_path", "--device")
+        _run_testlist(testlist, output_path, device_name)
+        return
+    if output_path is not None:
+        raise ValueError("--output_path is only for --testlist. Give that too, or use --json.")
+    if plot_path is not None:
+        _check_plot(plot_path, json_path or saved_path)
+    if saved_path is not None:
+        refuse_others(context, "--from", "--plot")
+        if plot_path is None:
+            raise ValueError("--from draws a file and measures nothing. Give --plot too.")
+        plot.plot_file(saved_path, plot_path)
+        return
+
+    asked_peers, routings = parse_peers(peers), split_values(routing)
+    check_routings(routings)
     check_writable(json_path)
     if ranks is not None:
+        if startup or plot_path is not None:
+            raise ValueError(f"{'--startup' if startup else '--plot'} is not for --ranks. Leave one out.")
+        if named := [name for name in split_values(peers) if name in LIBRARIES and name != TORCH]:
+            raise ValueError(f"--peers has {named[0]}, but with --ranks only torch is timed. Leave one out.")
         prepare_process(ranks)
         spread_layers = parse_layers(
             shape, tokens, format or list(DEFAULT_RANKS_FORMATS), input_format, RANKS
@@ -116,41 +166,41 @@ def bench(
             ranks,
             spread_layers,
             choose_device(device_name)[0],
-            routings=split_values(routing),
+            routings=routings,
             combine_format=combine_format,
             engine=engine,
-            with_baselines=EXPERTS in _KINDS_WITH_PEERS[peers],
+            with_baselines=EXPERTS in asked_peers.kinds,
             json_path=json_path,
         )
         return
-    if routing or combine_format:
-        raise ValueError(
-            f"{'--routing' if routing else '--combine-format'} is only for --ranks. Give that too."
-        )
+    if combine_format:
+        raise ValueError("--combine-format is only for --ranks. Give that too.")
     device, why_no_gpu = choose_device(device_name)
-    layers = parse_layers(shape, tokens, format, input_format, device.type)
-    for layer_shape, formats, _ in layers:
-        check_supported(layer_shape, formats, device)
-
-    report = Report.start(device)
-    try:
-        with progress_bar() as progress:
-            task = progress.add_task("", total=sum(len(layer.batch_sizes) for layer in layers))
-            for layer_shape, formats, sizes in layers:
-                progress.update(task, description=f"{layer_shape.name} in {formats}", refresh=True)
-                with_peers = layer_shape.kind in _KINDS_WITH_PEERS[peers]
-                for cell in measure_shape(
-                    layer_shape, formats, sizes, device, engine=engine, with_peers=with_peers
-                ):
-                    report.cells.append(cell)
-                    progress.update(task, advance=1, refresh=True)
-    finally:
-        if report.cells:  # A failure or Ctrl-C does not lose the cells before it.
-            publish(
-                json_path, report.to_json, lambda console: display.print_bench(console, report, why_no_gpu)
-            )
-    _check_results(report)
+    bench_grid(
+        parse_layers(shape, tokens, format, input_format, device.type),
+        device,
+        why_no_gpu,
+        peers=asked_peers,
+        routings=routings,
+        engine=engine,
+        with_startup=startup,
+        json_path=json_path,
+        plot_path=plot_path,
+    )
 
 
-def _check_results(report: Report) -> None:
-    check_errors([(result.ours.error, result.error_limit) for result in report.results])
+def _check_plot(plot_path: str, json_path: str | None) -> None:
+    plot.check_plot(plot_path)
+    check_writable(plot_path, "--plot")
+    if json_path is not None and Path(json_path).resolve() == Path(plot_path).resolve():
+        raise ValueError(f"--plot is {plot_path!r}, which is the JSON's file too. Name another.")
+
+
+def _run_testlist(testlist: Path, output_path: Path | None, device_name: str | None) -> None:
+    from moesaic.testlist import run_testlist
+
+    device, why_no_gpu = choose_device(device_name)
+    if why_no_gpu:
+        print(f"No GPU: {why_no_gpu}")
+    if not run_testlist(testlist, output_path, device):
+        raise typer.Exit(1)

@@ -7,13 +7,17 @@ import typer
 
 from moesaic import _native
 from moesaic.bench.formats import DEFAULT_FORMAT, NO_INPUT_FORMAT, Formats
-from moesaic.bench.shapes import EXPERTS, GRIDS, LINEARS, SHAPES, Shape, find_shapes
+from moesaic.bench.peers import LIBRARIES, is_installed
+from moesaic.bench.shapes import EXPERTS, GRIDS, LINEARS, SHAPES, SWEEP, SWEEP_TOKENS, Shape, find_shapes
 
 FORMAT_HELP = (
     "nvfp4, mxfp4, mxfp8, fp8_block, fp8_channel, fp8_tensor, bf16 or fp16. "
     "WEIGHTS:INPUTS, as in mxfp4:mxfp8, gives the input format too."
 )
-SHAPE_HELP = f"{', '.join(SHAPES)}, NxK for a linear layer, or ExHxI-topK for other experts."
+SHAPE_HELP = (
+    f"{', '.join(SHAPES)}, NxK for a linear layer, ExHxI-topK for other experts, "
+    "or LofExHxI-topK for a rank's L of them."
+)
 
 ShapesOption = Annotated[
     list[str] | None,
@@ -21,7 +25,12 @@ ShapesOption = Annotated[
         "--shape", metavar="NAME,...", help=f"{SHAPE_HELP} {EXPERTS} and {LINEARS} are the default grids."
     ),
 ]
-TokensOption = Annotated[list[str] | None, typer.Option("--tokens", metavar="N,...", help="The batch sizes.")]
+TokensOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--tokens", metavar="N,...", help=f"The batch sizes. {SWEEP} is every power of two up to 4096."
+    ),
+]
 FormatsOption = Annotated[
     list[str] | None,
     typer.Option("--format", metavar="FORMAT,...", help=f"{FORMAT_HELP} Default: {DEFAULT_FORMAT}."),
@@ -69,7 +78,7 @@ def parse_layers(
     grids = GRIDS[grids_name]
     all_shapes = find_shapes(split_values(shapes), grids)
     all_formats = parse_formats(split_values(formats) or [DEFAULT_FORMAT], input_format)
-    sizes = tuple(_parse_tokens(text) for text in split_values(tokens))
+    sizes = tuple(dict.fromkeys(size for text in split_values(tokens) for size in _parse_tokens(text)))
     return [
         AskedLayer(shape, each, sizes or grids.get(shape.kind, grids[EXPERTS]).tokens)
         for each in all_formats
@@ -90,6 +99,44 @@ def choose_device(name: str | None) -> tuple[torch.device, str | None]:
     return device, None
 
 
+class AskedPeers(NamedTuple):
+    kinds: tuple[str, ...]  # Of layer.
+    libraries: tuple[str, ...]
+    are_named: bool = False  # If not, the libraries are those that are installed.
+
+    def of(self, kind: str) -> tuple[str, ...]:
+        return self.libraries if kind in self.kinds else ()
+
+
+def parse_peers(values: list[str] | None) -> AskedPeers:
+    """Kinds of layer and libraries, in any order. Either, if none is named, means all."""
+    names = split_values(values)
+    if names == ["none"]:
+        return AskedPeers((), ())
+    for name in names:
+        if name not in ("all", EXPERTS, LINEARS, *LIBRARIES):
+            raise ValueError(
+                f"--peers is {name!r}, but must be none alone, or any of all, {EXPERTS}, {LINEARS}, "
+                f"{', '.join(LIBRARIES)}."
+            )
+        if name in LIBRARIES and not is_installed(name):
+            raise ValueError(f"--peers has {name}, but {LIBRARIES[name]} is not installed. Install it first.")
+    chosen = [] if "all" in names else names
+    kinds = tuple(name for name in chosen if name not in LIBRARIES) or (EXPERTS, LINEARS)
+    named = tuple(name for name in chosen if name in LIBRARIES)
+    return AskedPeers(kinds, named or tuple(filter(is_installed, LIBRARIES)), bool(named))
+
+
+def refuse_others(context: typer.Context, option: str, *companions: str) -> None:
+    """For an option that takes the place of all the command's others, but for its companions."""
+    for parameter in context.command.params:
+        source, name = context.get_parameter_source(parameter.name or ""), parameter.opts[0]
+        if source is not None and source.name == "COMMANDLINE" and name not in (option, *companions):
+            raise ValueError(
+                f"{name} is not for {option}, which takes only {' and '.join(companions)}. Leave one out."
+            )
+
+
 def split_values(values: list[str] | None) -> list[str]:
     """An option may be repeated, or list its values between commas. Each counts once."""
     return list(dict.fromkeys(item.strip() for value in values or [] for item in value.split(",")))
@@ -103,7 +150,11 @@ def parse_formats(texts: list[str], input_format: str) -> list[Formats]:
     return list(dict.fromkeys(Formats.parse(text, input_format) for text in texts))
 
 
-def _parse_tokens(text: str) -> int:
+def _parse_tokens(text: str) -> tuple[int, ...]:
+    if text == SWEEP:
+        return SWEEP_TOKENS
     if not text.isdecimal() or int(text) < 1:
-        raise ValueError(f"--tokens has {text!r}, but takes whole numbers of 1 or more, such as 1,8,64.")
-    return int(text)
+        raise ValueError(
+            f"--tokens has {text!r}, but takes whole numbers of 1 or more, such as 1,8,64, or {SWEEP}."
+        )
+    return (int(text),)

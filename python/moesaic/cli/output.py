@@ -26,19 +26,17 @@ def publish(
             Path(json_path).write_text(text, encoding="utf-8")
 
 
-def check_writable(json_path: str | None) -> None:
+def check_writable(name: str | None, option: str = "--json") -> None:
     """Before measuring, so that no result is lost."""
-    if json_path in (None, _STDOUT):
+    if name in (None, _STDOUT):
         return
-    path = Path(json_path or "")
+    path = Path(name or "")
     if (
         path.is_dir()
         or not path.parent.is_dir()
         or not os.access(path if path.exists() else path.parent, os.W_OK)
     ):
-        raise ValueError(
-            f"--json is {json_path!r}, which cannot be written. Name a file in a writable folder."
-        )
+        raise ValueError(f"{option} is {name!r}, which cannot be written. Name a file in a writable folder.")
 
 
 def plain_console(*, stderr: bool = False) -> Console:
@@ -49,7 +47,12 @@ def plain_console(*, stderr: bool = False) -> Console:
 def progress_bar() -> Progress:
     """It is redrawn only between cells: a thread of its own would disturb the timing."""
     console = plain_console(stderr=True)
-    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+    )
     return Progress(
         *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
     )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 from importlib import metadata, util
 
-from moesaic.bench.peers import humming, scaled_mm
+from moesaic.bench.peers import b12x, deep_gemm, flashinfer, humming, scaled_mm, vllm
 from moesaic.bench.peers.peer import Peer
 from moesaic.bench.workload import Workload
 
@@ -18,8 +18,13 @@ LIBRARIES = {
     "deep_gemm": "deep_gemm",
     "b12x": "b12x",
 }
-PEERS = {peer.name: peer for module in (humming, scaled_mm) for peer in module.PEERS}
+_MODULES = (humming, vllm, flashinfer, deep_gemm, b12x, scaled_mm)
+PEERS: dict[str, Peer] = {peer.name: peer for module in _MODULES for peer in module.PEERS}
 GEMMS_SUFFIX = "-gemms"  # After a peer's name: its GEMMs alone.
+
+
+def find_peer(name: str) -> Peer:
+    return PEERS[name.removesuffix(GEMMS_SUFFIX)]
 
 
 def is_installed(library: str) -> bool:

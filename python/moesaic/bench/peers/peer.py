@@ -20,15 +20,22 @@ class Runner:
 
     weights: Weights
     expert_bytes: int
-    run: Callable[[Weights, Call, torch.Tensor], object]
+    # It writes `out`. A library that cannot be told where to write returns its own tensor instead.
+    run: Callable[[Any, Call, torch.Tensor], object]
     # Does at once whatever else the layer does for a call, and returns the launch of its GEMMs alone.
     gemms_alone: Callable[[Weights, Call], Launch] | None = None
+    prepare: Callable[[Weights], Any] | None = None  # Makes of each copy what `run` takes.
 
-    def copy_weights(self, experts: list[int]) -> Weights:
-        return [{name: tensor.clone() for name, tensor in gemm.items()} for gemm in self.weights]
+    def copy_weights(self, experts: list[int]) -> Any:
+        copy = [{name: tensor.clone() for name, tensor in gemm.items()} for gemm in self.weights]
+        return copy if self.prepare is None else self.prepare(copy)
 
 
 Settings = Callable[[int], dict[str, Runner]]  # For a number of tokens, those worth timing, by name.
+
+
+def only(runner: Runner) -> Settings:
+    return lambda num_tokens: {"default": runner}
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,7 @@ class Peer:
     note: str  # What is timed. It ends a sentence that starts with the label and "is".
     serves: Callable[[Workload], bool]  # Whether it has such a layer for this device. Imports nothing.
     load: Callable[[Workload], Settings]  # Converts the weights.
-    is_whole: bool = True  # If not, the steps around its GEMMs are slow ones of ours, and are not reported.
+    is_whole: bool = True  # If not, `run` serves only to check its GEMMs, and is never timed.
 
 
 class Stored(NamedTuple):
@@ -73,6 +80,14 @@ def two_gemms(workload: ExpertWorkload, *, is_up_first: bool = False) -> tuple[S
     if gate.global_scale is not None:
         down = down._replace(global_scale=down.global_scale * up.global_scale / gate.global_scale)
     return Stored(data, scales, gate.global_scale), down
+
+
+def swizzled(scales: torch.Tensor) -> torch.Tensor:
+    """[E, N, C] in the tiles of 128 rows by 4 columns that Blackwell's kernels read, padded with zeros."""
+    num_experts, n, num_columns = scales.shape
+    padded = torch.nn.functional.pad(scales.view(torch.uint8), (0, -num_columns % 4, 0, -n % 128))
+    tiles = padded.view(num_experts, -1, 4, 32, padded.shape[2] // 4, 4).transpose(2, 4)
+    return tiles.reshape(padded.shape).view(scales.dtype)
 
 
 def architecture(workload: Workload) -> int:

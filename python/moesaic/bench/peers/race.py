@@ -1,7 +1,8 @@
 """Times a peer in each of its settings. One that cannot run, or is wrong, costs the user nothing else."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TypeVar
 
@@ -25,29 +26,45 @@ class Entrant:
     def __init__(self, peer: Peer, workload: Workload) -> None:
         self._peer = peer
         self._limit = peer_error_limit(workload.formats)
-        self._settings = attempt(partial(peer.load, workload))
+        with _blamed(peer):
+            self._settings = attempt(partial(peer.load, workload))
 
     def time(self, trial: Trial) -> Outcomes:
         """By name: its whole layer, and its GEMMs alone, each in the setting that is fastest for it."""
         peer, settings = self._peer, self._settings
-        runners = settings if isinstance(settings, Skipped) else attempt(partial(settings, trial.num_tokens))
-        if isinstance(runners, Skipped):
-            return {peer.name if peer.is_whole else peer.name + GEMMS_SUFFIX: runners}
-        layers: Outcomes = {}
-        gemms: Outcomes = {}
-        for setting, runner in runners.items():
-            layers[setting] = layer = time_checked(trial, runner, self._limit)
-            if runner.gemms_alone is not None:
-                gemms[setting] = attempt(partial(_time_gemms, trial, runner, layer))
-        outcomes = {peer.name: layers if peer.is_whole else {}, peer.name + GEMMS_SUFFIX: gemms}
-        return {name: _fastest(each) for name, each in outcomes.items() if each}
+        with _blamed(peer):
+            runners = (
+                settings if isinstance(settings, Skipped) else attempt(partial(settings, trial.num_tokens))
+            )
+            if isinstance(runners, Skipped):
+                return {peer.name if peer.is_whole else peer.name + GEMMS_SUFFIX: runners}
+            outcomes: dict[str, Outcomes] = {}
+            for setting, runner in runners.items():
+                for name, outcome in self._time_setting(trial, runner):
+                    outcomes.setdefault(name, {})[setting] = outcome
+        return {name: _fastest(each) for name, each in outcomes.items()}
+
+    def _time_setting(self, trial: Trial, runner: Runner) -> Iterator[tuple[str, Measurement | Skipped]]:
+        """The GEMMs are timed only if the whole layer is right."""
+        if self._peer.is_whole:
+            layer = time_checked(trial, runner, self._limit)
+            yield self._peer.name, layer
+            error = layer if isinstance(layer, Skipped) else layer.error
+        else:
+            error = attempt(partial(trial.check, runner))
+            error = error if isinstance(error, Skipped) else _refusal(error, self._limit) or error
+        if runner.gemms_alone is None:
+            return
+        if not isinstance(error, Skipped):
+            gemms = attempt(partial(trial.time_part, runner, runner.gemms_alone, error))
+            yield self._peer.name + GEMMS_SUFFIX, gemms
+        elif not self._peer.is_whole:
+            yield self._peer.name + GEMMS_SUFFIX, error
 
 
 def time_checked(trial: Trial, contender: Contender, limit: float) -> Measurement | Skipped:
     outcome = attempt(partial(trial.time, contender))
-    if isinstance(outcome, Skipped) or outcome.error <= limit:
-        return outcome
-    return Skipped(f"Its error is {outcome.error:.1e}, over the limit of {limit:.0e}.")
+    return outcome if isinstance(outcome, Skipped) else _refusal(outcome.error, limit) or outcome
 
 
 def attempt(step: Callable[[], T]) -> T | Skipped:
@@ -60,11 +77,20 @@ def attempt(step: Callable[[], T]) -> T | Skipped:
         return Skipped.because(error)
 
 
-def _time_gemms(trial: Trial, runner: Runner, layer: Measurement | Skipped) -> Measurement | Skipped:
-    """The error is that of the whole layer, which makes the same launches."""
-    if isinstance(layer, Skipped) or runner.gemms_alone is None:
-        return layer
-    return dataclasses.replace(layer, timing=trial.time_part(runner, runner.gemms_alone), peak_bytes=None)
+@contextlib.contextmanager
+def _blamed(peer: Peer) -> Iterator[None]:
+    """Only a fault gets past `attempt`, and it would otherwise look like ours."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"The GPU failed while {peer.name} ran. Name the other libraries in --peers to go on without "
+            f"{peer.library}. {Skipped.because(error).reason}"
+        ) from error
+
+
+def _refusal(error: float, limit: float) -> Skipped | None:
+    return None if error <= limit else Skipped(f"Its error is {error:.1e}, over the limit of {limit:.2g}.")
 
 
 def _fastest(outcomes: Outcomes) -> Measurement | Skipped:
