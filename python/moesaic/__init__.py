@@ -9,6 +9,7 @@ from moesaic._parallel.layer import ExpertParallelMoE
 from moesaic._plan import Plan, plan, supports
 from moesaic._quantized import QuantizedTensor, quantize
 from moesaic._route import route
+from moesaic._tuning import load_tuning
 from moesaic.checkpoints import load_moe
 
 __version__ = str(_native.lib.version())
@@ -22,6 +23,7 @@ __all__ = [
     "Plan",
     "QuantizedTensor",
     "load_moe",
+    "load_tuning",
     "plan",
     "quantize",
     "route",

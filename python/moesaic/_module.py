@@ -13,7 +13,7 @@ from moesaic._arguments import as_flag, as_integer, as_name, check_tensors
 from moesaic._config import Hints, LinearConfig, MoeConfig, describe_config
 from moesaic._fingerprint import layout_fingerprint
 from moesaic._layer import Layer
-from moesaic._native import lib, resolve_device
+from moesaic._native import DeviceSpec, device_spec, lib, resolve_device
 from moesaic._quantized import QuantizedTensor
 from moesaic._weights import Matrices
 
@@ -23,7 +23,7 @@ Device = torch.device | str | int
 
 class PackedModule(torch.nn.Module, Generic[ConfigT]):
     _deterministic = True  # For a layer that was pickled without it.
-    _hints: Sequence[Hints] = ()
+    _tuning: tuple[DeviceSpec, Sequence[Hints]] | None = None  # They hold on such a device alone.
 
     def __init__(
         self,
@@ -53,14 +53,13 @@ class PackedModule(torch.nn.Module, Generic[ConfigT]):
         return describe_config(self._config)
 
     def _bind(self, device: Device) -> Layer:
-        return Layer(
-            self._config,
-            resolve_device(device),
-            self._engine,
-            self._max_sms,
-            self._deterministic,
-            self._hints,
-        )
+        device = resolve_device(device)
+        hints = self._tuning[1] if self._tuning and self._tuning[0] == device_spec(device) else ()
+        return Layer(self._config, device, self._engine, self._max_sms, self._deterministic, hints)
+
+    def _follow(self, hints: Sequence[Hints]) -> None:
+        self._tuning = device_spec(self._layer.device), hints
+        self._layer = self._bind(self._layer.device)
 
     def _stamp(self) -> str:
         fingerprint = layout_fingerprint(self.format, self.input_format)

@@ -1,5 +1,6 @@
 """The compiled library, and the devices that it can use."""
 
+import functools
 import os
 import sys
 import weakref
@@ -72,6 +73,17 @@ def why_no_gpu() -> str | None:
 def describe(device: torch.device) -> str:
     """The name of a device."""
     return str(lib.device_name(device_index(resolve_device(device))))
+
+
+@functools.cache
+def _spec_at(device_idx: int) -> DeviceSpec:
+    name, *sizes = lib.device_spec(device_idx)
+    return DeviceSpec(str(name), *sizes)
+
+
+def device_spec(device: torch.device) -> DeviceSpec:
+    """Of a resolved device."""
+    return _spec_at(device_index(device))
 
 
 def resolve_device(device: torch.device | str | int) -> torch.device:

@@ -6,14 +6,14 @@ from typing import Annotated
 import typer
 
 from moesaic import __version__
-from moesaic.cli import doctor, measure, plan
+from moesaic.cli import doctor, measure, plan, tune
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
 
-for command in (measure.run, measure.bench, plan.plan, doctor.doctor):
+for command in (measure.run, measure.bench, plan.plan, tune.tune, doctor.doctor):
     app.command()(command)
 
 
