@@ -10,7 +10,7 @@ from moesaic._native import destroy_with, device_index, lib
 from moesaic._plan import Plan, from_fields, is_left_to_torch
 from moesaic._quantized import QuantizedTensor, as_fields
 from moesaic._weights import LinearWeights, MoeWeights
-from moesaic._workspace import default_workspace, new_workspace
+from moesaic._workspace import fresh_scratch, kept_scratch
 
 Tokens = torch.Tensor | QuantizedTensor
 
@@ -33,7 +33,7 @@ class Layer:
         self.dtype = next(iter(handles))  # Of the output, when nothing else decides it.
         self.out_features = config.hidden if isinstance(config, MoeConfig) else config.out_features
         self._num_experts = config.num_experts if isinstance(config, MoeConfig) else 1
-        self._scratch = default_workspace if keeps_workspace else new_workspace
+        self._scratch = kept_scratch(device) if keeps_workspace else fresh_scratch(device)
 
         # Every call asks, and a look-up here is quicker than planning.
         @functools.lru_cache(maxsize=1024)
@@ -68,7 +68,7 @@ class Layer:
             ids = routing_as_rows("topk_ids", ids, x.shape)
             weights = routing_as_rows("topk_weights", weights, x.shape)
         if workspace is None:
-            workspace = self._scratch(self.device, self.workspace_bytes(*ids.shape))
+            workspace = self._scratch(self.workspace_bytes(*ids.shape))
         _moe_run(handle, packed, rows, ids, weights, expert_map, out_rows, workspace)
         return result
 
@@ -88,7 +88,7 @@ class Layer:
             _multiply_in_torch(rows, weight, torch_bias, out_rows)
             return result
         if workspace is None:
-            workspace = self._scratch(self.device, self.workspace_bytes(num_tokens, 1))
+            workspace = self._scratch(self.workspace_bytes(num_tokens, 1))
         _linear_run(handle, packed, rows, weight, out_rows, workspace)
         return result
 

@@ -1,41 +1,57 @@
 """Scratch memory for calls that are lent none. All layers share it."""
 
 import threading
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
+Scratch = Callable[[int], torch.Tensor]  # Gives at least that many bytes.
+_Kept = dict[Any, tuple[int, torch.Tensor]]  # Buffers, with their sizes.
+
 # Calls on one stream run one after another, and so do those of one thread on the CPU.
-_stream_buffers: dict[tuple[int, int], torch.Tensor] = {}
+_by_gpu_and_stream: defaultdict[int, _Kept] = defaultdict(dict)
 _this_thread = threading.local()
 
 
-def default_workspace(device: torch.device, num_bytes: int) -> torch.Tensor:
-    """At least `num_bytes` that nothing else uses while the next call on the current stream runs."""
+def kept_scratch(device: torch.device) -> Scratch:
+    """Its memory is used by nothing else while the next call on the current stream runs."""
     if device.type == "cpu":
-        return _grown(_this_thread.__dict__, "buffer", device, num_bytes)
-    if torch.cuda.is_current_stream_capturing():
-        # It comes from the graph's own pool, which outlives the tensor. A kept buffer would be freed by
-        # the next growth, and shared by graphs that may be replayed at once.
-        return new_workspace(device, num_bytes)
-    stream = torch._C._cuda_getCurrentRawStream(device.index)  # Microseconds quicker than a Stream object.
-    return _grown(_stream_buffers, (device.index, stream), device, num_bytes)
+        return lambda num_bytes: _grown(_this_thread.__dict__, "buffer", device, num_bytes)
+
+    # Every eager call comes here. torch's public ways to these take microseconds more.
+    is_capturing, current_stream = torch._C._cuda_isCurrentStreamCapturing, torch._C._cuda_getCurrentRawStream
+    device_idx, by_stream = device.index, _by_gpu_and_stream[device.index]
+
+    def scratch(num_bytes: int) -> torch.Tensor:
+        if is_capturing():
+            # It comes from the graph's own pool, which outlives the tensor. A kept buffer would be freed by
+            # the next growth, and shared by graphs that may be replayed at once.
+            return new_workspace(device, num_bytes)
+        return _grown(by_stream, current_stream(device_idx), device, num_bytes)
+
+    return scratch
+
+
+def fresh_scratch(device: torch.device) -> Scratch:
+    return partial(new_workspace, device)
 
 
 def new_workspace(device: torch.device, num_bytes: int) -> torch.Tensor:
     return torch.empty(num_bytes, dtype=torch.uint8, device=device)
 
 
-def _grown(
-    buffers: dict[Any, torch.Tensor], key: object, device: torch.device, num_bytes: int
-) -> torch.Tensor:
-    buffer = buffers.get(key)
-    if buffer is None or buffer.numel() < num_bytes:
+def _grown(buffers: _Kept, key: object, device: torch.device, num_bytes: int) -> torch.Tensor:
+    kept = buffers.get(key)
+    if kept is None or kept[0] < num_bytes:
         # Freed first, to lower the peak. torch hands it out again only behind this stream's earlier calls.
-        del buffer
+        del kept
         buffers.pop(key, None)
-        buffer = buffers[key] = new_workspace(device, _with_headroom(num_bytes))
-    return buffer
+        size = _with_headroom(num_bytes)
+        kept = buffers[key] = size, new_workspace(device, size)
+    return kept[1]
 
 
 def _with_headroom(num_bytes: int) -> int:

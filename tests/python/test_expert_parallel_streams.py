@@ -264,7 +264,7 @@ class TestMistakes:
     def test_too_many_tokens_are_refused_on_their_rank_and_the_others_go_on(self):
         ranks = Ranks(2, whole_layer(), max_tokens=16)
         with torch.cuda.stream(ranks.streams[1]):  # The refused call takes part with the default workspace.
-            ms._workspace.default_workspace(GPU.device, ranks.layers[1].workspace_bytes())
+            ms._workspace.kept_scratch(GPU.device)(ranks.layers[1].workspace_bytes())
         calls = ranks.prepare([5, 17])
         ranks.start(0, calls[0])
         with pytest.raises(ValueError, match="has 17 tokens, but the exchange takes from 0 to 16"):

@@ -7,7 +7,7 @@ from moesaic._native import destroy_with, device_index, lib
 from moesaic._parallel.ranks import Ranks
 from moesaic._parallel.transport import Batch, Limits, Spread
 from moesaic._plan import Plan, from_fields
-from moesaic._workspace import default_workspace
+from moesaic._workspace import kept_scratch
 
 
 class PeerTransport:
@@ -48,6 +48,7 @@ class PeerRoute:
                 local, transport.handle, counts, rounds_before_sending, str(combine_format), layer_id
             )
             destroy_with(self, lib.spread_destroy, self._handles[dtype])
+        self._scratch = kept_scratch(experts.packed.device)
         self._workspace_bytes = self.plan(experts, 0).workspace_bytes
 
     def plan(self, experts: MoE, num_tokens: int) -> Plan:
@@ -59,5 +60,5 @@ class PeerRoute:
     def run(self, experts: MoE, batch: Batch, workspace: torch.Tensor | None) -> None:
         packed = experts.packed
         if workspace is None:
-            workspace = default_workspace(packed.device, self._workspace_bytes)
+            workspace = self._scratch(self._workspace_bytes)
         lib.spread_run(self._handles[batch.x.dtype], packed, *batch, workspace)
