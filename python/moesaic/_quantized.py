@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from moesaic._arguments import as_name, check_tensors
+from moesaic._config import PLAIN_FORMATS
 from moesaic._native import lib
 
 _FLOATING_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -13,7 +14,6 @@ _FP4_DTYPES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
 _E4M3_DTYPES = (torch.float8_e4m3fn,)
 _UE8M0_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 _FP8_SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, *_UE8M0_DTYPES)
-_PLAIN_FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 _Block = tuple[int | None, int | None]  # The rows and columns that share a scale. None is all of them.
 _TOKEN_BLOCK = (1, 128)
@@ -166,7 +166,7 @@ def quantize_tokens(x: torch.Tensor, input_format: str, scale: torch.Tensor | No
 def as_fields(matrices: QuantizedTensor | torch.Tensor) -> Fields:
     """How the library takes matrices in any format. A plain tensor is bfloat16 or float16."""
     if isinstance(matrices, torch.Tensor):
-        return _PLAIN_FORMATS[matrices.dtype], matrices.detach(), None, None
+        return PLAIN_FORMATS[matrices.dtype], matrices.detach(), None, None
     scales = matrices.scales
     if scales.dtype == torch.float8_e8m0fnu:
         scales = scales.view(torch.uint8)
@@ -184,7 +184,7 @@ def cut_multiple(format: str) -> int:
 
 def _traits_of(format: str, *other_names: str) -> _Format:
     if as_name("format", format) not in _FORMATS:
-        remedy = "Pass a plain tensor" if format in _PLAIN_FORMATS.values() else "Use one of those"
+        remedy = "Pass a plain tensor" if format in PLAIN_FORMATS.values() else "Use one of those"
         raise ValueError(
             f"format is {format!r}, but the quantised formats are {', '.join([*_FORMATS, *other_names])}. "
             f"{remedy}."

@@ -7,11 +7,11 @@
 #include "common/message.h"
 #include "common/names.h"
 #include "plan/launch_plan.h"
+#include "plan/problem.h"
 
 namespace moesaic {
 namespace {
 
-constexpr int64_t kMaxHidden = 65536;
 constexpr double kMaxTimeoutSeconds = 1e6;
 
 void check_range(const char* name, int64_t value, int64_t least, int64_t most, const char* remedy = "") {
@@ -31,7 +31,7 @@ std::string name_ranks(uint32_t bits) {
 void check_exchange(const ExchangeConfig& config) {
   check_range("num_ranks", config.num_ranks, 1, kMaxRanks,
               " Use a collective library around the local layer.");
-  check_range("hidden", config.hidden, 1, kMaxHidden);
+  check_range("hidden", config.hidden, 1, kMaxFeatures);
   check_range("top_k", config.top_k, 1, kMaxTopK);
   check_range("max_tokens", config.max_tokens, 1, kMaxRankTokens, " Split the batch.");
   if (!(config.timeout_seconds > 0) || config.timeout_seconds > kMaxTimeoutSeconds) {

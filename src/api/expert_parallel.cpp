@@ -90,7 +90,6 @@ struct ExpertParallelMoe::State {
 
   // A rank with no tokens of its own may still get others'.
   [[nodiscard]] Batch planned_batch(int64_t num_tokens) const {
-    check_rank_tokens(num_tokens, limits);
     return {std::max<int64_t>(num_tokens, 1), limits.top_k};
   }
   [[nodiscard]] LaunchPlan launch_plan(Batch batch) const {
@@ -118,6 +117,7 @@ ExpertParallelMoe::ExpertParallelMoe(const Moe& local, const Exchange& exchange,
 }
 
 Plan ExpertParallelMoe::plan(int64_t num_tokens) const {
+  check_rank_tokens(num_tokens, state_->limits);
   const Batch batch = state_->planned_batch(num_tokens);
   Plan result = summarize(state_->launch_plan(batch), state_->layer->spec(), batch);
   result.workspace_bytes = with_alignment_slack(result.workspace_bytes);

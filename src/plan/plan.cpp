@@ -22,7 +22,6 @@ namespace {
 
 using Reason = std::optional<std::string>;
 
-constexpr int64_t kMaxFeatures = 65536;
 constexpr int64_t kMaxOutFeatures = 262144;  // Of a linear layer, which may hold a vocabulary.
 constexpr int64_t kMaxTokens = (int64_t{1} << 31) - 1;
 

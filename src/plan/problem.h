@@ -11,6 +11,8 @@
 
 namespace moesaic {
 
+constexpr int64_t kMaxFeatures = 65536;
+
 // Throws std::invalid_argument for a batch that no layer can run.
 void check_batch(Batch batch);
 

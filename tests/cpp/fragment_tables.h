@@ -31,11 +31,6 @@ struct ScalePlace {
   int lane, byte, row, column, first_k, last_k;
 };
 
-// An instruction's choice of the lanes and bytes that hold one operand's scales.
-struct ScaleSelectors {
-  int thread_id = 0, byte_id = 0;
-};
-
 template <size_t kNumFields>
 std::vector<std::array<int, kNumFields>> read_fragment_table(std::string_view form,
                                                              std::string_view operand) {
@@ -64,13 +59,12 @@ inline std::vector<ElementPlace> element_places(std::string_view form, std::stri
   return places;
 }
 
-// Each scale of "SFA" or "SFB", once. Selectors that the form does not have give none.
-inline std::vector<ScalePlace> scale_places(std::string_view form, std::string_view operand,
-                                            ScaleSelectors selectors = {}) {
+// Each scale of "SFA" or "SFB", once, with the instruction's selectors at zero, as the engine has them.
+inline std::vector<ScalePlace> scale_places(std::string_view form, std::string_view operand) {
   std::vector<ScalePlace> places;
   for (const auto& [thread_id, byte_id, lane, byte, row, column, first_k, last_k] :
        read_fragment_table<8>(form, operand)) {
-    if (thread_id == selectors.thread_id && byte_id == selectors.byte_id) {
+    if (thread_id == 0 && byte_id == 0) {
       places.push_back({lane, byte, row, column, first_k, last_k});
     }
   }
