@@ -8,6 +8,7 @@ set(MOESAIC_CUDA_ARCHITECTURES "auto" CACHE STRING "auto, native, all, none, or 
 option(MOESAIC_BUILD_PYTHON "Build the library that the Python package loads" OFF)
 option(MOESAIC_BUILD_TESTS "Build the C++ tests, which need GoogleTest" OFF)
 option(MOESAIC_EMULATE_BLOCK_SCALED "For testing: make Hopper stand in for SM120" OFF)
+option(MOESAIC_FOR_RACECHECK "For testing: slower barriers, which compute-sanitizer can follow" OFF)
 option(MOESAIC_WARNINGS_AS_ERRORS "Fail on any compiler warning" OFF)
 
 if(PROJECT_IS_TOP_LEVEL)

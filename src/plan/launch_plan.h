@@ -28,6 +28,10 @@ constexpr int kStageAlignment = 1024;  // Eight rows of tokens: the period of th
 constexpr int kControlBytes =
     19 * 1024;  // The start of shared memory. Then come a side buffer and the stages.
 
+constexpr int stage_bytes_for(int num_stages, int ring_bytes) {
+  return ring_bytes / num_stages / kStageAlignment * kStageAlignment;
+}
+
 // Who sorts the pairs by expert.
 enum class Sorting : uint8_t { kNone, kInEveryBlock, kByTasks };
 
@@ -58,6 +62,8 @@ struct LaunchPlan {
   RowItems row_items;
   WorkspaceLayout workspace;
 
+  // FC1's tiles blank the partial rows, and sums wait for those to fill instead of for FC2 to be counted.
+  [[nodiscard]] constexpr bool polls_partials() const { return sorting == Sorting::kInEveryBlock; }
   [[nodiscard]] constexpr int shared_bytes() const { return ring_offset + num_stages * stage_bytes; }
 };
 

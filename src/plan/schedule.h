@@ -101,7 +101,7 @@ class Schedule {
               .is_last = chunk_.is_last,
               .chunk = chunk_.tokens,
               .span = even_part(num_sum_items(), sum_end_ - fc2_end_, idx - fc2_end_),
-              .after_launch_count = launch_count_before(fc2_end_)};
+              .after_launch_count = plan_.polls_partials() ? fc1_end_ : launch_count_before(fc2_end_)};
     }
     return {.kind = TaskKind::kEndOfChunk, .is_last = chunk_.is_last, .chunk = chunk_.tokens};
   }
@@ -140,14 +140,16 @@ class Schedule {
     return plan_.adds_atomically ? 1 : std::min(num_sum_items(), plan_.num_blocks);
   }
 
-  // For a task after the tiles. Those that add to their group's counter do not add to the launch's.
+  // For a task after the tiles, unless sums poll. Those that add to their group's counter do not add to the
+  // launch's.
   [[nodiscard]] constexpr int launch_count_before(int idx) const {
     return start_.launch_count + idx - (layout_.is_linear() ? 0 : finish_end_ - stage_end_);
   }
 
   [[nodiscard]] constexpr Signal signal_of(TaskKind kind) const {
-    if (!layout_.is_linear()) return kind == TaskKind::kFc2 ? Signal::kLaunch : Signal::kGroup;
-    return chunk_.is_last && sum_end_ == fc2_end_ ? Signal::kNone : Signal::kLaunch;
+    if (layout_.is_linear()) return chunk_.is_last && sum_end_ == fc2_end_ ? Signal::kNone : Signal::kLaunch;
+    if (kind == TaskKind::kFc2) return plan_.polls_partials() ? Signal::kNone : Signal::kLaunch;
+    return plan_.polls_partials() && kind == TaskKind::kFc1 ? Signal::kBoth : Signal::kGroup;
   }
 
   template <class FindExpert>

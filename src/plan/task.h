@@ -29,8 +29,11 @@ enum class TaskKind : uint8_t { kRoute, kStage, kFc1, kFinish, kFc2, kSum, kEndO
 
 constexpr bool is_tile(TaskKind kind) { return kind == TaskKind::kFc1 || kind == TaskKind::kFc2; }
 
-// The counter that a finished task adds to.
-enum class Signal : uint8_t { kNone, kLaunch, kGroup };
+// The counters that a finished task adds to.
+enum class Signal : uint8_t { kNone, kLaunch, kGroup, kBoth };
+
+constexpr bool adds_to_launch(Signal signal) { return signal == Signal::kLaunch || signal == Signal::kBoth; }
+constexpr bool adds_to_group(Signal signal) { return signal >= Signal::kGroup; }
 
 // A *pair* is a token and one of its slots. A *row* is a pair's place once they are sorted by expert.
 // A *group* is as many rows of one expert as fit in a tile. A linear layer's rows are its tokens.

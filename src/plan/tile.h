@@ -133,22 +133,32 @@ constexpr int token_rows_for(const TileRules& rules, int num_tokens) {
                                    : round_up(num_tokens, kOctetTokens);
 }
 
+// If one stage were to hold all of it.
+constexpr int bytes_of(const TileRules& rules, TileSize tile) {
+  const StageShape shape{
+      .token_rows = token_rows_for(rules, tile.num_tokens), .atoms = tile.num_atoms, .k_split = 1};
+  return shape.bytes(rules, tile.num_strips);
+}
+
+// A strip's atoms come by one copy. Four of any size are whole cache lines, which is worth up to 10% on an
+// H100.
+constexpr int kLineAtoms = 4;
+
 constexpr StageShape stage_shape(const TileRules& rules, TileSize tile, int stage_bytes) {
   const int token_rows = token_rows_for(rules, tile.num_tokens);
   const StageShape one_atom{.token_rows = token_rows, .atoms = 1, .k_split = 1};
   const int most = std::min(quotient(stage_bytes, one_atom.bytes(rules, tile.num_strips)), tile.num_atoms);
-  if (!rules.splits_k) return {.token_rows = token_rows, .atoms = most, .k_split = 1};
   // Parts of K must be added up afterwards, which takes longer the more tokens there are.
-  if (rules.splits_tokens && 2 * tile.num_strips <= kNumMathWarps && 2 * token_rows > rules.warp_tokens) {
-    return {.token_rows = token_rows,
-            .atoms = most,
-            .k_split = 1,
-            .split_row = round_up(token_rows / 2, 2 * kOctetTokens)};
-  }
-  const int k_split = std::min(quotient(kNumMathWarps, tile.num_strips), most);
+  const bool splits_tokens =
+      rules.splits_tokens && 2 * tile.num_strips <= kNumMathWarps && 2 * token_rows > rules.warp_tokens;
+  const int k_split =
+      rules.splits_k && !splits_tokens ? std::min(quotient(kNumMathWarps, tile.num_strips), most) : 1;
+  const bool fills_lines = rules.atom_bytes % kLineBytes != 0 && k_split <= 2 && most >= kLineAtoms;
+  const int multiple = fills_lines ? kLineAtoms : k_split;
   return {.token_rows = token_rows,
-          .atoms = most == tile.num_atoms ? most : quotient(most, k_split) * k_split,
-          .k_split = k_split};
+          .atoms = most == tile.num_atoms || multiple == 1 ? most : quotient(most, multiple) * multiple,
+          .k_split = k_split,
+          .split_row = splits_tokens ? round_up(token_rows / 2, 2 * kOctetTokens) : 0};
 }
 
 }  // namespace moesaic

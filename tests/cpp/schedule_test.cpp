@@ -117,7 +117,8 @@ Chunk random_chunk(unsigned seed) {
   if (toss()) options.hints = {random_hints(batch, random)};
   chunk.plan = plan_launch(chunk.spec, batch, gpu, options);
   chunk.counted.tokens = chunk_from(0, static_cast<int>(batch.num_tokens), chunk.plan);
-  chunk.counted.is_last = toss();
+  chunk.counted.is_last = chunk.plan.polls_partials() || toss();
+  if (chunk.plan.polls_partials()) chunk.start = {};  // Such a launch has one chunk.
   chunk.counted.is_staged =
       !chunk.plan.rounds_in_tiles && (chunk.spec.input_format != InputFormat::kNone || toss());
 
@@ -207,8 +208,8 @@ struct CountsBefore {
     for (const Task& task : chunk.tasks) {
       launch.try_emplace(task.kind, launch_total);
       groups.try_emplace({task.kind, task.group_idx}, group_totals[task.group_idx]);
-      launch_total += task.signal == Signal::kLaunch ? 1 : 0;
-      group_totals[task.group_idx] += task.signal == Signal::kGroup ? 1 : 0;
+      launch_total += adds_to_launch(task.signal) ? 1 : 0;
+      group_totals[task.group_idx] += adds_to_group(task.signal) ? 1 : 0;
     }
   }
 };
@@ -220,11 +221,18 @@ TEST(Schedule, ATaskWaitsForAllThatItReadsAndForNothingLater) {
     for (const Task& task : chunk.tasks) {
       const bool reads_routes = task.kind != TaskKind::kStage || chunk.plan.stages_rows;
       const bool reads_group = task.kind == TaskKind::kFinish || task.kind == TaskKind::kFc2;
+      // Where FC1 adds to the launch's counter too, that is for the sums alone.
+      const TaskKind first_awaiting = reads_group ? TaskKind::kFc1 : task.kind;
       ASSERT_EQ(task.after_launch_count,
-                reads_routes ? before.launch.at(task.kind) : chunk.start.launch_count);
+                reads_routes ? before.launch.at(first_awaiting) : chunk.start.launch_count);
       ASSERT_EQ(task.after_group_count, reads_group ? before.groups.at({task.kind, task.group_idx}) : 0);
-      // Only the launch's last kind of task goes uncounted, and it must: nothing would wait for its count.
-      ASSERT_EQ(task.signal == Signal::kNone, chunk.counted.is_last && task.kind == chunk.tasks.back().kind);
+      // What nothing waits for on a counter goes uncounted, and it must: the counters may have been cleared.
+      const bool is_polled = chunk.plan.polls_partials() && task.kind == TaskKind::kFc2;
+      ASSERT_EQ(task.signal == Signal::kNone,
+                is_polled || (chunk.counted.is_last && task.kind == chunk.tasks.back().kind));
+      if (chunk.plan.polls_partials() && task.kind == TaskKind::kFc1) {
+        ASSERT_EQ(task.signal, Signal::kBoth);
+      }
     }
     if (chunk.counted.is_last) return;
     EXPECT_EQ(chunk.next_start.launch_count, before.launch_total);
@@ -251,7 +259,7 @@ TEST(Schedule, ATileFitsItsWarpsItsStageAndItsBuffers) {
       ASSERT_GE(task.stage.atoms, task.stage.k_split);
       ASSERT_GE(task.stage.k_split, 1);
       ASSERT_LE(task.stage.bytes(rules, task.span.count), chunk.plan.stage_bytes);
-      ASSERT_TRUE(task.signal != Signal::kGroup || task.group_idx < num_counters);
+      ASSERT_TRUE(!adds_to_group(task.signal) || task.group_idx < num_counters);
     }
     if (chunk.plan.row_items.sum == 0) return;
     const int64_t num_partials = int64_t{chunk.counted.num_rows} * chunk.plan.k_parts;

@@ -16,6 +16,7 @@
 #pragma once
 
 #include "cuda/kernels/layer.h"
+#include "cuda/parts/blanks.cuh"
 #include "cuda/parts/block.cuh"
 #include "cuda/parts/dependencies.cuh"
 #include "cuda/parts/gemm.cuh"
@@ -75,6 +76,7 @@ __device__ void load_tokens(const LayerParams& params, Block& block) {
       [&](TaskSlot& slot, TaskKind kind, uint32_t) {
         wait_until_ready(params, slot, launch_count);
         if (is_tile(kind)) gather_tokens<kRules>(params, block, slot, ring);
+        if (kind == TaskKind::kFc1 && params.plan.polls_partials()) blank_partials(params, slot.task);
       });
   clear_counters_if_last(params);
 }

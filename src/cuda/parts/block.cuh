@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "common/build_info.h"
 #include "cuda/kernels/layer.h"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/warp.cuh"
@@ -23,18 +24,13 @@ constexpr int kNumMathThreads = kNumMathWarps * kWarpLanes, kNumTokenThreads = k
 using BlockBarrier = ptx::NamedBarrier<0, kNumLayerThreads>;
 using MathBarrier = ptx::NamedBarrier<1, kNumMathThreads>;
 using TokenBarrier = ptx::NamedBarrier<2, kNumTokenThreads>;
-using CountedBarrier = ptx::UnalignedBarrier<3, kNumMathThreads + kWarpLanes>;  // With the scheduler.
 using SortedBarrier =
-    ptx::UnalignedBarrier<4, kNumMathThreads + kNumTokenThreads>;  // With the token loaders.
-using JoinBarrier = ptx::UnalignedBarrier<5, kNumMathThreads>;     // Also for those that sit a tile out.
+    ptx::UnalignedBarrier<3, kNumMathThreads + kNumTokenThreads>;  // With the token loaders.
+using JoinBarrier = ptx::UnalignedBarrier<4, kNumMathThreads>;     // Also for those that sit a tile out.
 
 // One lane arrives for its warp. compute-sanitizer's racecheck cannot see that the others are ordered before
 // it.
-#ifdef MOESAIC_FOR_RACECHECK
-constexpr int kWarpArrivals = kWarpLanes;
-#else
-constexpr int kWarpArrivals = 1;
-#endif
+constexpr int kWarpArrivals = build::kForRacecheck ? kWarpLanes : 1;
 
 // A task's barriers, in the order in which they complete.
 struct TaskSlot {
@@ -59,7 +55,8 @@ struct alignas(4) ExpertStart {
 struct Block {
   std::array<TaskSlot, kNumTaskSlots> slots;
   std::array<StageBarriers, kMaxStages> stages;
-  std::array<ExpertStart, kMaxExperts + 1> starts;                     // Of the current chunk.
+  ptx::Barrier counted;                             // By the math warps, once they have filled the starts.
+  std::array<ExpertStart, kMaxExperts + 1> starts;  // Of the current chunk.
   std::array<uint16_t, kMaxBlockSortPairs> token_of_row, row_of_pair;  // If sorted in every block.
   union {                                                              // The math warps' scratch.
     struct {
@@ -95,7 +92,7 @@ __device__ inline Block& start_block() {
   if (const int warp_idx = ptx::warp_idx(); ptx::lane_idx() == 0) {
     if (warp_idx < kNumTaskSlots) {
       TaskSlot& slot = block.slots[warp_idx];
-      slot.posted.init(1);
+      slot.posted.init(kWarpArrivals);
       slot.ready.init(1);
       slot.done.init((kNumMathWarps + kNumTokenWarps) * kWarpArrivals);
       slot.vacant.init(1);
@@ -104,6 +101,8 @@ __device__ inline Block& start_block() {
       stage.full.init(1 + kNumTokenThreads);
       stage.empty.init(kNumMathWarps * kWarpArrivals);
       ptx::fence_async_proxy();
+    } else if (warp_idx == kSchedulerWarp) {
+      block.counted.init(kNumMathWarps * kWarpArrivals);
     }
   }
   __syncthreads();

@@ -48,9 +48,8 @@ __device__ inline void publish_tasks(const LayerParams& params, Block& block) {
     const Task task = slot.task;
     slot.vacant.arrive();
     if (task.is_last) return;
-    if (task.signal == Signal::kNone) continue;
-    ptx::add_release(
-        task.signal == Signal::kGroup ? &params.group_counters[task.group_idx] : &params.counters->launch, 1);
+    if (adds_to_group(task.signal)) ptx::add_release(&params.group_counters[task.group_idx], 1);
+    if (adds_to_launch(task.signal)) ptx::add_release(&params.counters->launch, 1);
   }
 }
 

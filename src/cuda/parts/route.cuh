@@ -123,7 +123,8 @@ __device__ void count_pairs(const LayerParams& params, Block& block, Span chunk)
   if (expert_idx + 2 == kMaxExperts) {
     block.starts[kMaxExperts] = __builtin_bit_cast(ExpertStart, start + first + second);
   }
-  CountedBarrier::sync();
+  arrive_as_warp(block.counted);
+  MathBarrier::sync();
 }
 
 // The last expert whose start `has_begun`. A warp finds it in two steps of 32.

@@ -31,7 +31,8 @@ class Claim {
 };
 
 template <TileRules kRules>
-__device__ CountedChunk wait_for_count(const LayerParams& params, const Block& block, Span tokens) {
+__device__ CountedChunk wait_for_count(const LayerParams& params, Block& block, Span tokens,
+                                       uint32_t parity) {
   CountedChunk chunk{
       .tokens = tokens,
       .is_last = tokens.end() == block.num_tokens(params),
@@ -39,7 +40,7 @@ __device__ CountedChunk wait_for_count(const LayerParams& params, const Block& b
       .num_rows = tokens.count,
       .num_groups = quotient(tokens.count + params.plan.group_tokens - 1, params.plan.group_tokens)};
   if (params.plan.sorting == Sorting::kNone) return chunk;
-  CountedBarrier::sync();
+  block.counted.wait(parity);
   chunk.num_rows = block.starts[kMaxExperts].row, chunk.num_groups = block.starts[kMaxExperts].group;
   return chunk;
 }
@@ -50,10 +51,10 @@ __device__ void schedule_tasks(const LayerParams& params, Block& block) {
   Claim claim(params);
   ScheduleStart start;
 #pragma unroll 1
-  for (int first_token = 0;; first_token += params.plan.chunk_tokens) {
+  for (int first_token = 0, parity = 0;; first_token += params.plan.chunk_tokens, parity ^= 1) {
     const Span tokens = chunk_from(first_token, block.num_tokens(params), params.plan);
     const Schedule<kRules> schedule(params.spec.layout, params.plan,
-                                    wait_for_count<kRules>(params, block, tokens), start);
+                                    wait_for_count<kRules>(params, block, tokens, parity), start);
     // While weights stream, a trip to L2 takes ten times as long, so route tasks get to finish first.
     bool awaits_routes = params.plan.sorting == Sorting::kByTasks;
     bool follows_tile = true;
@@ -63,10 +64,9 @@ __device__ void schedule_tasks(const LayerParams& params, Block& block) {
           schedule.task(claim.task_idx(), [&](int group) { return expert_of_group(block, group); });
       TaskSlot& slot = block.slots[queue.idx()];
       slot.vacant.wait(queue.previous_parity());
-      if (ptx::lane_idx() == 0) {
-        slot.task = task;
-        slot.posted.arrive();
-      }
+      if (ptx::lane_idx() == 0) slot.task = task;
+      arrive_as_warp(
+          slot.posted);  // After a chunk's end, the math overwrites the starts that all lanes have read.
       if (task.is_last) return;
       is_over = task.kind == TaskKind::kEndOfChunk;  // The claim then stands, for a later chunk.
       if (is_tile(task.kind)) {

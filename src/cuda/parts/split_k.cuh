@@ -13,6 +13,7 @@ namespace moesaic::gpu {
 template <size_t kNumSums>
 __device__ void join_k_parts(Block& block, const Task& task, WarpShare share,
                              std::array<float, kNumSums>& sums) {
+  constexpr int kPartsAtOnce = kNumSums <= 2 * kOctetSums ? 4 : 1;
   const int k_split = ptx::uniform(task.stage.k_split), num_rows = ptx::uniform(task.rows.count);
   const int thread_idx = ptx::thread_idx(), part_threads = task.span.count * kWarpLanes;
   if (k_split == 1) return;
@@ -23,8 +24,9 @@ __device__ void join_k_parts(Block& block, const Task& task, WarpShare share,
     JoinBarrier::sync();
     if (share.k_part > 0) block.split_sums[thread_idx - part_threads] = {own[0], own[1], own[2], own[3]};
     JoinBarrier::sync();
-#pragma unroll 1
-    for (int part = 1; share.k_part == 0 && part < k_split; ++part) {
+    if (share.k_part > 0) continue;
+#pragma unroll kPartsAtOnce
+    for (int part = 1; part < k_split; ++part) {
       const float4 other = block.split_sums[thread_idx + (part - 1) * part_threads];
       own[0] += other.x, own[1] += other.y, own[2] += other.z, own[3] += other.w;
     }

@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #include "common/integers.h"
+#include "cuda/parts/blanks.cuh"
 #include "cuda/parts/block.cuh"
 #include "cuda/parts/columns.cuh"
 #include "cuda/parts/route.cuh"
@@ -49,13 +50,15 @@ __device__ inline LaneColumns add_slots(const LayerParams& params, const SumItem
 #pragma unroll 1
   for (int first_slot = 0; first_slot < top_k; first_slot += kBatch) {
     std::array<uint4, kBatch> batch{};
+    // This ends: the rows are those of earlier tasks, whose stores are as strong as these loads.
+    do {
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int row = __shfl_sync(ptx::kAllLanes, item.row, first_slot + i);
-      if (first_slot + i < top_k && row != kNoRow && has_columns) {
-        batch[i] = __ldcg(reinterpret_cast<const uint4*>(partials.row(row)));
+      for (int i = 0; i < kBatch; ++i) {
+        const int row = __shfl_sync(ptx::kAllLanes, item.row, first_slot + i);
+        if (first_slot + i < top_k && row != kNoRow && has_columns)
+          batch[i] = ptx::load_relaxed(partials.row(row));
       }
-    }
+    } while (params.plan.polls_partials() && warp_has_blank(batch));
     // The weight of a slot that names no expert may be anything, NaN included.
     const float live_weight = item.row == kNoRow ? 0 : item.weight;
 #pragma unroll

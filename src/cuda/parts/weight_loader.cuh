@@ -102,6 +102,7 @@ __device__ void stream_weights(const LayerParams& params, Block& block, const Ta
     empty.wait(ring.previous_parity());
     if (!has_one_stage && copy.atoms.end() == task.atoms.end()) before_last_stage();
     if (ptx::elect_one()) {
+      ptx::fence_async_proxy();  // Another tile's tokens may have come to these bytes by ordinary copies.
       const int scale_bytes = atom == task.atoms.first ? sizeof(slot.scales) : 0;
       constexpr int kAtomBytes =
           kRules.atom_bytes + (has_atom_scales(kRules.packing) ? sizeof(AtomScales) : 0);

@@ -6,6 +6,7 @@
 
 #include "cuda/parts/columns.cuh"
 #include "cuda/parts/rounding.cuh"
+#include "cuda/parts/source_rows.cuh"
 #include "cuda/ptx/block_scaled.cuh"
 #include "plan/exchange.h"
 
@@ -103,13 +104,12 @@ __device__ inline float result_scale(const LayerParams& params, int slot, unsign
   const ExchangeLayout& layout = params.exchange.layout;
   const InputFormat format = params.exchange.result_format;
   if (format == InputFormat::kNone) return 1;
-  const uint8_t* row = &params.home.results.values.at<uint8_t>(slot, 0);
-  if (format == InputFormat::kMxfp8)
-    return ue8m0_value(row[layout.scales_offset + column / block_size(InputFormat::kMxfp8)]);
-  const auto* blocks = reinterpret_cast<const __nv_fp8_e4m3*>(row + layout.scales_offset);
-  const auto* segments = reinterpret_cast<const float*>(row + layout.segment_scales_offset);
-  return static_cast<float>(blocks[column / block_size(InputFormat::kNvfp4)]) *
-         segments[column / kSegmentColumns];
+  const SourceRows& results = params.home.results;
+  const float block =
+      load_scale(results.scales, format, slot, static_cast<int>(column), params.spec.layout.hidden);
+  if (format == InputFormat::kMxfp8) return block;
+  const uint8_t* segments = &results.values.at<uint8_t>(slot, 0) + layout.segment_scales_offset;
+  return block * reinterpret_cast<const float*>(segments)[column / kSegmentColumns];
 }
 
 // Calls visit(the index of each bit that is set), from the lowest.

@@ -77,13 +77,23 @@ __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// Four words that other blocks may be writing with store_if(). Each comes whole.
+__device__ inline uint4 load_relaxed(const void* from) {
+  uint4 words;
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(from)
+               : "memory");
+  return words;
+}
+
 // As a plain `if`, this becomes a branch around the store and all that leads to it. Nothing in the thread
 // reads these stores back, so they do not make the compiler reload other memory.
 __device__ inline void store_if(bool is_wanted, void* to, uint32_t word) {
   asm volatile(
       "{ .reg .pred wanted;\n"
       "  setp.ne.u32 wanted, %2, 0;\n"
-      "  @wanted st.global.u32 [%0], %1; }"
+      "  @wanted st.relaxed.gpu.global.u32 [%0], %1; }"
       :
       : "l"(to), "r"(word), "r"(uint32_t{is_wanted}));
 }

@@ -1,0 +1,179 @@
+// The thresholds here were measured on an H100, on the benchmark's shapes. The rules for block_scaled follow
+// from sizes alone: no SM120 has timed them.
+#include "plan/choices.h"
+
+#include <algorithm>
+
+#include "common/integers.h"
+#include "plan/devices.h"
+#include "plan/task.h"
+
+namespace moesaic {
+namespace {
+
+// A tile this wide runs at three quarters of the rate of the widest.
+constexpr int kEfficientTokens = 64;
+
+int64_t expert_weight_bytes(const ExpertLayout& layout) {
+  const int64_t num_atoms = int64_t{layout.fc1.num_strips} * layout.fc1.num_atoms +
+                            int64_t{layout.fc2.num_strips} * layout.fc2.num_atoms;
+  return num_atoms * layout.atom.bytes;
+}
+
+// The most that a launch reads.
+int64_t weight_bytes(const Work& work) {
+  return std::min(work.num_pairs, work.spec.layout.num_experts) * expert_weight_bytes(work.spec.layout);
+}
+
+}  // namespace
+
+// Up to about ten tokens an expert, wgmma's fixed cost for each instruction outweighs its rate. With few
+// tokens in all, mma also has the finer tiles. Its FP8 form is emulated on Hopper.
+Engine choose_engine(const ExpertLayout& layout, Batch batch, const DeviceSpec& gpu) {
+  if (has_engine(gpu.architecture, Engine::kBlockScaled) &&
+      has_engine(layout.atom.packing, Engine::kBlockScaled))
+    return Engine::kBlockScaled;
+  if (!has_engine(gpu.architecture, Engine::kWgmma)) return Engine::kMma;
+  const bool is_fp8 = layout.atom.packing == Packing::kFp8ForFp8;
+  if (layout.is_linear())
+    return batch.num_tokens <= (is_fp8 ? 1 : 2) * kOctetTokens ? Engine::kMma : Engine::kWgmma;
+  if (is_fp8) return Engine::kWgmma;
+  const bool is_decode =
+      batch.num_tokens <= kOctetTokens || batch.num_tokens * batch.top_k <= int64_t{10} * layout.num_experts;
+  return is_decode ? Engine::kMma : Engine::kWgmma;
+}
+
+// Blocks share a linear layer's K if some would otherwise have no tile. Adding the parts up takes about
+// two microseconds, so the strips must be long enough to repay it.
+int choose_k_parts(const Work& work) {
+  const TileRules& rules = work.rules;
+  const GemmLayout& gemm = work.spec.layout.fc1;
+  const int least_strip_bytes = rules.splits_k ? 256 * 1024 : 32 * 1024;
+  if (gemm.num_atoms * rules.atom_bytes < least_strip_bytes) return 1;
+  // Uncut, a tall matrix keeps many blocks busy, each with one warpgroup, whose time goes by its atoms.
+  if (!rules.splits_k && gemm.num_strips >= work.num_blocks && gemm.num_atoms < 56) return 1;
+  const int64_t num_tiles = work.num_linear_tiles(std::min(rules.warp_tokens, kEfficientTokens),
+                                                  rules.splits_k ? 1 : kNumMathWarps);
+  const int num_parts = std::clamp(static_cast<int>(work.num_blocks / num_tiles), 1, kMaxKParts);
+  // Half the strips do as well as half of K, unless K is long.
+  return !rules.splits_k && num_parts == 2 && gemm.num_atoms <= 64 ? 1 : num_parts;
+}
+
+// Claims even out the blocks' speeds, but in a short launch a block claims several tasks before it has
+// finished one. Dealing then saves 2 to 4 microseconds, and in a long launch it costs 5%. If tasks wait, it
+// also takes a cooperative launch, which costs half a microsecond.
+bool chooses_to_deal(const Work& work, const LaunchPlan& plan) {
+  constexpr int64_t kMaxExpertBytes = 64'000'000, kMaxLinearBytes = 100'000'000;
+  if (!work.spec.layout.is_linear()) return weight_bytes(work) <= kMaxExpertBytes;
+  if (weight_bytes(work) > kMaxLinearBytes) return work.num_linear_tiles(kEfficientTokens) <= work.num_blocks;
+  const bool has_waits = plan.k_parts > 1 || work.spec.input_format != InputFormat::kNone;
+  return !has_waits || work.num_tokens < kEfficientTokens;
+}
+
+// Stage and finish tasks each cost a hand-over between blocks, of about 3 microseconds. A tile that rounds
+// its own tokens repeats others' work, but does so while its first weights are on their way. That pays only
+// where a block has few tiles: in a linear layer, or with few pairs.
+bool chooses_to_round_in_tiles(const Work& work) { return work.num_pairs <= 24; }
+
+// Each addition rounds to 16 bits, so the error grows with top-k. What is saved is the sum's pass over
+// the partial rows, which shows only beside a short FC2.
+bool chooses_to_add_atomically(const Work& work) {
+  return work.num_pairs >= 4096 && work.top_k <= 10 && work.spec.layout.intermediate <= 1024;
+}
+
+int choose_group_tokens(const Work& work, const LaunchPlan& plan) {
+  const TileRules& rules = work.rules;
+  const int full = std::min(rules.max_tokens(), kFullTileTokens);
+  if (work.spec.layout.is_linear()) {
+    // Where tiles are still few, fewer tokens in each read less than fewer strips would.
+    const int num_blocks = work.num_blocks / plan.k_parts;
+    if (2 * work.num_linear_tiles(kEfficientTokens / 2) <= num_blocks) return kEfficientTokens / 2;
+    return work.num_linear_tiles(kEfficientTokens) <= num_blocks
+               ? std::min(rules.warp_tokens, kEfficientTokens)
+               : full;
+  }
+  // An expert's weights are read once for each group. Tiles that split their tokens can take twice as many,
+  // for half the strips, which pays if most experts then need one group and not two.
+  const int expert_rows = ceil_div(work.num_pairs, work.spec.layout.num_experts);
+  return expert_rows > full && expert_rows <= rules.max_tokens() ? rules.max_tokens() : full;
+}
+
+// Half tiles are for more tokens than a warp can take, for rings that would hold under three stages, and for
+// batches or matrices too small to give every block two whole tiles.
+int choose_tile_strips(const Work& work, const LaunchPlan& plan, int most_rows, int ring_bytes) {
+  const TileRules& rules = work.rules;
+  if (!rules.splits_tokens) return kNumMathWarps;
+  const int num_strips = work.spec.layout.fc1.num_strips;
+  const int num_tiles = ceil_div(work.num_pairs, work.typical_rows(plan.group_tokens)) * plan.k_parts *
+                        ceil_div(num_strips, kNumMathWarps);
+  const bool has_few_tiles = num_tiles < 2 * work.num_blocks || 2 * num_strips <= kNumMathWarps;
+  const bool halves = most_rows > rules.warp_tokens ||
+                      3 * bytes_of(rules, {kNumMathWarps, most_rows, 1}) > ring_bytes ||
+                      (2 * most_rows > rules.warp_tokens && has_few_tiles);
+  return kNumMathWarps / (halves ? 2 : 1);
+}
+
+// Where experts have few tokens, memory sets the pace, and smaller tiles keep FC2 from waiting for a late
+// one.
+int choose_fc1_tile_strips(const Work& work, const LaunchPlan& plan) {
+  const ExpertLayout& layout = work.spec.layout;
+  if (layout.is_linear() || work.num_pairs > 6 * layout.num_experts) return plan.fc2_tile_strips;
+  constexpr int kHalf = kNumMathWarps / 2;
+  const int num_tiles = std::min(work.num_pairs, layout.num_experts) * ceil_div(layout.fc1.num_strips, kHalf);
+  return work.rules.splits_k && !plan.deals_tasks && num_tiles < 3 * work.num_blocks ? kHalf / 2 : kHalf;
+}
+
+// Small stages let the math start and end sooner, and large ones take less work for each byte.
+int choose_num_stages(const Work& work, const LaunchPlan& plan, int most_rows, int ring_bytes) {
+  constexpr int kNumLarge = 4, kNumSmall = 6;
+  constexpr int kLargeStageBytes = 64 * 1024;
+  constexpr int64_t kMaxShortBytes = 40'000'000;
+  const TileRules& rules = work.rules;
+  // If large stages cannot hold two atoms of a typical tile, there may as well be more, unless tasks are
+  // dealt: then tiles are small.
+  const int num_rows = plan.deals_tasks ? most_rows : work.typical_rows(plan.group_tokens);
+  const bool holds_two =
+      2 * bytes_of(rules, {plan.fc2_tile_strips, num_rows, 1}) <= stage_bytes_for(kNumLarge, ring_bytes);
+  if (work.spec.layout.fc1.num_atoms == 1) return kMaxStages;
+  if (!holds_two) return plan.deals_tasks ? kNumLarge : kMaxStages;
+  if (plan.k_parts > 1 && plan.group_tokens <= kEfficientTokens) return kNumSmall;
+  if (!rules.splits_k) return kNumLarge;
+  if (plan.deals_tasks) return weight_bytes(work) <= kMaxShortBytes ? kNumSmall : kNumLarge;
+  return ring_bytes >= 3 * kLargeStageBytes ? 3 : kNumLarge;
+}
+
+// What memory delivers while a block waits for the kernel before. Routing, rounding and the first use of a
+// tensor map leave it idle for as long again.
+int choose_prefetch_bytes(const Work& work, const LaunchPlan& plan) {
+  constexpr int64_t kPrefetchBytes = 4'000'000;
+  const ExpertLayout& layout = work.spec.layout;
+  const bool starts_slowly =
+      !layout.is_linear() || work.spec.input_format != InputFormat::kNone || layout.borrows_matrix();
+  const int64_t idle_bytes = kPrefetchBytes * (starts_slowly ? 2 : 1),
+                all_bytes = expert_weight_bytes(layout);
+  if (layout.borrows_matrix() && all_bytes <= idle_bytes)
+    return 0;  // Asking row by row would only delay its copies.
+  const int num_fetchers =
+      layout.is_linear()
+          ? std::min(work.num_blocks, plan.k_parts * layout.fc1.num_strips / work.rules.strip_multiple)
+          : work.num_blocks;
+  return static_cast<int>(std::min(idle_bytes / work.top_k, all_bytes) / num_fetchers / kLineBytes *
+                          kLineBytes);
+}
+
+int choose_finish_tasks(const Work& work, const LaunchPlan& plan) {
+  constexpr int kTaskSegments = 256;  // Smaller tasks were up to 5% slower at 4,096 tokens.
+  const int row_segments = ceil_div(work.spec.layout.intermediate, kSegmentColumns);
+  return ceil_div(work.typical_rows(plan.group_tokens) * row_segments, kTaskSegments);
+}
+
+// Of a row of this width. Short items are over sooner, and long ones take less work.
+int choose_rounded_items(const Work& work, const LaunchPlan& plan, int width) {
+  if (work.spec.input_format == InputFormat::kFp8Channel) return 1;  // Its scale spans the row.
+  const int segments = ceil_div(width, kSegmentColumns);
+  const int num_warps = kNumMathWarps * (plan.rounds_in_tiles ? 1 : work.num_blocks);
+  return ceil_div(segments,
+                  std::clamp(ceil_div(work.num_pairs / work.top_k * segments, num_warps), 1, kBatchSegments));
+}
+
+}  // namespace moesaic
