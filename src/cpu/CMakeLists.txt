@@ -13,6 +13,6 @@ endfunction()
 
 moesaic_add_main_loop(strip_baseline.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  moesaic_add_main_loop(strip_avx2.cpp -mavx2 -mfma)
+  moesaic_add_main_loop(strip_avx2.cpp -mavx2 -mfma -mf16c)
   moesaic_add_main_loop(strip_avx512.cpp -mavx512f -mavx512bw -mfma)
 endif()

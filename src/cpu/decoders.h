@@ -2,8 +2,8 @@
 //
 //   weights(first_word, row, column)   of the pair's row 0 or 1, in the kLanes words from `first_word` on
 //
-// The shifts and masks are those of the packing's unpack_codes and unpack_scales. Where these give
-// a subnormal, which an Intel core multiplies very slowly, a decoder makes a normal number first.
+// The shifts and masks find what the packing's unpack_codes and unpack_scales do, and put it where
+// cpu/codes.h takes it.
 #pragma once
 
 #include <array>
@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "cpu/codes.h"
 #include "cpu/strip.h"
 #include "cpu/vectors.h"
 #include "format/packings.h"
@@ -24,56 +25,56 @@ inline Words pair_words(const std::array<LaneWords, kWarpLanes>& lanes, int pair
   return load<Words>(&lanes[pair_idx * 4 + first_word / 4]);
 }
 
-inline Words unpack_e2m1(Words words, int reg) {
-  constexpr uint32_t kBits = E2m1Codes::kCodeBits, kTopBits = E2m1Codes::kTopMagnitudeBits;
+// Codes a, b, c and d of E2m1Codes, as e2m1_values() takes them.
+inline Halves unpack_e2m1(Words words, int reg) {
+  const auto halves = bits_as<Halves>(words);
   switch (reg) {
-    case 0: return words & kBits;
-    case 1: return words << 6 & kBits;
-    case 2: return rotate_right(words, 4) & kBits;
-    default: return (words << 2 & (kBits ^ kTopBits)) | (words >> 6 & kTopBits);
+    case 0: return halves >> 6 & 0x0207;
+    case 1: return halves & 0x0207;
+    case 2: return bits_as<Halves>(rotate_right_by_a_byte(words)) >> 2 & 0x0207;
+    default: return (halves >> 4 & 0x0203) | (halves >> 12 & 0x0004);
   }
 }
 
-// Twice the unpacked codes, so that 0.5 is normal. On the bits, doubling is adding min(magnitude, 0x80):
-//   value       0   0.5   1     1.5   ...  6
-//   unpacked    0   0x40  0x80  0xC0       0x1C0
-//   doubled     0   0x80  0x100 0x140      0x240
-inline Floats doubled_e2m1(Words codes, int column) {
-  const Words doubled = codes + bits_as<Words>(minimum(bits_as<Halves>(codes & 0x01C001C0), Halves{} + 0x80));
-  return column % 2 == 0 ? low_bf16(doubled) : high_bf16(doubled);
-}
-
-// The values of narrow floats whose sign, exponent and mantissa are where FP32 has them. Other bits are
-// ignored. Rebiasing gives a subnormal a leading 1 and half its size, which the second candidate puts right.
-// That candidate is the smaller one only for subnormals. The values come multiplied by 2^kGain, which is
-// free.
-template <int kExponentBits, int kMantissaBits, int kGain = 0>
-Floats widen(Words words) {
-  constexpr uint32_t kMagnitudeBits = ((1U << (kExponentBits + kMantissaBits)) - 1) << (23 - kMantissaBits);
-  constexpr uint32_t kRebias = (128U + kGain - (1U << (kExponentBits - 1))) << 23;
-  constexpr auto kLeastNormal = std::bit_cast<float>(kRebias + (1U << 23));
-  const auto rebiased = bits_as<Floats>((words & kMagnitudeBits) + kRebias);
-  const Floats magnitudes = minimum(rebiased, 2 * rebiased - kLeastNormal);
-  return bits_as<Floats>(bits_as<Words>(magnitudes) | (words & 0x80000000));
-}
-
-inline Floats e4m3_values(const E4m3Codes::AtomCodes& codes, int pair_idx, int first_word, int row,
-                          int column) {
-  constexpr uint32_t kTopBits = E4m3Codes::kTopBits;
-  const Words words = pair_words(codes[column / 2], pair_idx, first_word);
-  const Words unpacked = row == 0 ? words : (words << 4 & ~kTopBits) | (words >> 4 & kTopBits);
-  return widen<4, 3>(column % 2 == 0 ? unpacked << 16 : unpacked);
+template <int kShift>
+Floats e4m3_atom_values(const E4m3Codes::AtomCodes& codes, int pair_idx, int first_word, int row,
+                        int column) {
+  const auto halves = bits_as<Halves>(pair_words(codes[column / 2], pair_idx, first_word));
+  return e4m3_values<kShift>(row == 0 ? halves >> 4 & 0x087F : (halves & 0x080F) | (halves >> 8 & 0x0070),
+                             column % 2);
 }
 
 // Where the words of two rows alternate: of each four lanes, two from `first` and then two from `second`.
 inline Words words_of_row(Words first, Words second, int row) {
-  return row == 0 ? shuffle<two_of_each<0, 2>>(first, second) : shuffle<two_of_each<1, 2>>(first, second);
+  // x86 has this shuffle only for floats.
+  const auto a = bits_as<Floats>(first), b = bits_as<Floats>(second);
+  return bits_as<Words>(row == 0 ? shuffle<two_of_each<0, 2>>(a, b) : shuffle<two_of_each<1, 2>>(a, b));
 }
 
-// Of words that hold four E4M3 codes as they are.
-template <int kGain = 0>
-Floats e4m3_byte_values(Words words, int byte_idx) {
-  return widen<4, 3, kGain>(shift_right_signed(words << (24 - 8 * byte_idx), 4));
+// Likewise, of each four words: the row's even bytes and then its odd ones, each in both bytes of a half.
+template <int kRow>
+constexpr int twice_of_row(int byte) {
+  const int word = byte / 4 % 4;
+  return byte / 16 * 16 + (word % 2 * 2 + kRow) * 4 + (byte & 2) + word / 2;
+}
+template <int kRow>
+Halves bytes_of_row_twice(Words words) {
+  if (kShufflesBytes) return bits_as<Halves>(shuffle_bytes<twice_of_row<kRow>>(words));
+  return (bits_as<Halves>(words_of_row(words, words >> 8, kRow)) & 0xFF) * 0x101;
+}
+
+// Gives each four words the scales of steps 0 to 3. A stored word serves kWordSteps steps, and the second
+// half of them take it rotated right by a byte.
+template <int kWordSteps>
+constexpr int byte_of_step(int byte) {
+  const int step = byte / 4 % kAtomSteps, rotation = step % kWordSteps / (kWordSteps / 2);
+  return byte / 16 * 16 + step / kWordSteps * 4 + (byte + rotation) % 4;
+}
+template <int kWordSteps>
+Words scales_by_step(Words words) {
+  if (kShufflesBytes) return shuffle_bytes<byte_of_step<kWordSteps>>(words);
+  constexpr auto kSource = kWordSteps == 2 ? interleave_low : two_of_each<0, 1>;
+  return shuffle<kSource>(words, rotate_right_by_a_byte(words));
 }
 
 // Consecutive words of FP4 codes belong to steps 0 to 3, so one vector of scales serves all of a row's.
@@ -81,29 +82,28 @@ template <class Weights>
 class Fp4Decoder {
  public:
   Fp4Decoder(const typename Weights::Atom& atom, int pair_idx) : atom_(atom), pair_idx_(pair_idx) {
-    const Words scales = halved_scales(atom.scales[pair_idx]);
+    const Words scales = unpack_scales(atom.scales[pair_idx]);
     scales_[0] = low_bf16(scales);
     scales_[1] = high_bf16(scales);
   }
 
   [[nodiscard]] Floats weights(int first_word, int row, int column) const {
     const Words words = pair_words(atom_.codes[0], pair_idx_, first_word);
-    return doubled_e2m1(unpack_e2m1(words, column / 2 * 2 + row), column) * scales_[row];
+    return e2m1_values(unpack_e2m1(words, column / 2 * 2 + row), column % 2) * scales_[row];
   }
 
  private:
-  static constexpr uint32_t kExponentOne = 0x00800080;
+  // Stored scales undo a larger shift than our codes have. This is the difference, in a BF16 number.
+  static constexpr uint16_t kExcess = (Weights::kCodeShift - kE2m1Shift) << 7;
 
-  static Words halved_scales(const Nvfp4::LaneScales& scales) {
+  static Words unpack_scales(const Nvfp4::LaneScales& scales) {
     const auto words = bits_as<Words>(DoubleWords{} + load<uint64_t>(&scales));
-    const Words by_step = shuffle<interleave_low>(words, rotate_right(words, 8));
-    return (by_step & Nvfp4::kScaleBits) + (0x70007000 - kExponentOne);
+    return (scales_by_step<2>(words) & Nvfp4::kScaleBits) + (0x7000 - kExcess) * 0x00010001;
   }
   // Padding may have an exponent of zero, which stays so.
-  static Words halved_scales(Mxfp4::LaneScales scales) {
-    const Words by_step = shuffle<two_of_each<0, 1>>(Words{} + Mxfp4::unpack_scales(scales, 0),
-                                                     Words{} + Mxfp4::unpack_scales(scales, 2));
-    return by_step - bits_as<Words>(minimum(bits_as<Halves>(by_step), Halves{} + 0x80));
+  static Words unpack_scales(Mxfp4::LaneScales scales) {
+    const Halves by_step = bits_as<Halves>(scales_by_step<4>(Words{} + scales)) & 0x7F80;
+    return bits_as<Words>(by_step - minimum(by_step, Halves{} + kExcess));
   }
 
   const typename Weights::Atom& atom_;
@@ -115,13 +115,12 @@ class Mxfp8Decoder {
  public:
   Mxfp8Decoder(const Mxfp8::Atom& atom, int pair_idx) : atom_(atom), pair_idx_(pair_idx) {}
 
-  // Two columns make a block, which is two steps. The stored scale also undoes the codes' shift, which
-  // widen() has done already.
+  // Two columns make a block, which is two steps. The stored scale undoes a larger shift than ours.
   [[nodiscard]] Floats weights(int first_word, int row, int column) const {
-    constexpr float kShift = two_to_the(-Mxfp8::kCodeShift);
+    constexpr float kExcess = two_to_the(kE4m3Shift - Mxfp8::kCodeShift);
     const uint32_t scales = Mxfp8::unpack_scales(atom_.scales[pair_idx_], /*step=*/column);
-    return e4m3_values(atom_.codes, pair_idx_, first_word, row, column) *
-           (bf16_value(scales >> (16 * row)) * kShift);
+    return e4m3_atom_values<kE4m3Shift>(atom_.codes, pair_idx_, first_word, row, column) *
+           (bf16_value(scales >> (16 * row)) * kExcess);
   }
 
  private:
@@ -135,7 +134,7 @@ class Fp8Decoder {
       : atom_(atom), scales_(scales), pair_idx_(pair_idx) {}
 
   [[nodiscard]] Floats weights(int first_word, int row, int column) const {
-    return e4m3_values(atom_.codes, pair_idx_, first_word, row, column) *
+    return e4m3_atom_values<0>(atom_.codes, pair_idx_, first_word, row, column) *
            (row == 0 ? scales_.even : scales_.odd);
   }
 
@@ -154,7 +153,7 @@ class Fp8ForFp8Decoder {
   [[nodiscard]] Floats weights(int first_word, int row, int column) const {
     const Words first = pair_words(atom_.codes[first_step_], pair_idx_, first_word);
     const Words second = pair_words(atom_.codes[first_step_ + 1], pair_idx_, first_word);
-    return e4m3_byte_values(words_of_row(first, second, row), column) *
+    return e4m3_byte_values<0>(words_of_row(first, second, row), column) *
            (row == 0 ? scales_.even : scales_.odd);
   }
 
@@ -183,21 +182,19 @@ class DealtDecoder {
 
  private:
   static constexpr bool kIsFp4 = Weights::kRowWords == 1;
-  // Codes decode to their value x 2^-kShift, and scales undo that. Both are then normal: FP8 codes are
-  // halved because the least MX scale, which padding has, is not.
-  static constexpr int kShift = kIsFp4 ? Weights::kCodeShift - 1 : 1;
+  // Codes decode to their value x 2^-kShift, and scales undo that. Both are then normal.
+  static constexpr int kShift = kIsFp4 ? kE2m1Shift : kE4m3Shift;
   using ScaleBytes = std::conditional_t<Weights::kRowScales == 4, uint64_t, uint32_t>;  // Of both rows.
 
   [[nodiscard]] Floats codes(int first_word, int row, int column) const {
     const Words first = pair_words(atom_.codes[0], pair_idx_, first_word);
     if constexpr (kIsFp4) {
-      // A code goes to the top of its 16 bits. A signed shift then moves its magnitude and leaves its sign.
-      const Words words = words_of_row(first << 8, first, row);
-      const Halves spread = bits_as<Halves>(column < 2 ? words << 4 : words) >> 6;
-      return doubled_e2m1(bits_as<Words>(spread) & E2m1Codes::kCodeBits, column);
+      // Of a byte's two copies, the low one gives a code's magnitude, and the high one its sign.
+      const Halves copies = row == 0 ? bytes_of_row_twice<0>(first) : bytes_of_row_twice<1>(first);
+      return e2m1_values(copies >> (column / 2 * 4) & 0x0807, column % 2);
     } else {
       const Words second = pair_words(atom_.codes[1], pair_idx_, first_word);
-      return e4m3_byte_values<-kShift>(words_of_row(first, second, row), column);
+      return e4m3_byte_values<kShift>(words_of_row(first, second, row), column);
     }
   }
 
@@ -210,7 +207,7 @@ class DealtDecoder {
       const Words halves = shuffle<interleave_low>(rows, rows >> 16);
       const Words fields =
           first_word < 8 ? shuffle<eight_of_first>(halves << 20, halves << 12) : halves << 12;
-      const Floats both = widen<4, 3, kGain>(fields & 0x07F00000);
+      const Floats both = widen<4, kGain>(fields & 0x07F00000);
       return row == 0 ? shuffle<two_of_each<0, 1>>(both, both) : shuffle<two_of_each<2, 1>>(both, both);
     } else {
       const Words first = Words{} + scale_bytes_, second = first >> 8;
@@ -232,15 +229,11 @@ class RowDecoder {
   RowDecoder(const std::byte* even, const std::byte* odd) : rows_{even, odd} {}
 
   [[nodiscard]] Floats weights(int first_word, int row, int column) const {
-    const auto words = load<Words>(rows_[row] + (column / 2 * kSliceWords + first_word) * sizeof(uint32_t));
     if constexpr (kPacking == Packing::kBf16) {
+      const auto words = load<Words>(rows_[row] + (column / 2 * kSliceWords + first_word) * sizeof(uint32_t));
       return column % 2 == 0 ? low_bf16(words) : high_bf16(words);
     } else {
-      constexpr uint32_t kExponentBits = 0x1F
-                                         << 23;  // All set in infinities and NaNs, as FP32's must then be.
-      const Words fields = shift_right_signed(column % 2 == 0 ? words << 16 : words, 3);
-      const auto is_special = bits_as<Words>((fields & kExponentBits) == kExponentBits);
-      return bits_as<Floats>(bits_as<Words>(widen<5, 10>(fields)) | (is_special & 0x7F800000));
+      return fp16_values(rows_[row] + (column * kSliceWords + first_word) * sizeof(uint16_t));
     }
   }
 

@@ -10,6 +10,7 @@ std::span<const InstructionSet> supported_instruction_sets() {
                                        InstructionSet{"AVX2", multiply_strip_avx2},
                                        InstructionSet{"AVX-512", multiply_strip_avx512}};
   __builtin_cpu_init();  // A static constructor may call us before the compiler's own has run.
+  // Whatever has both also has F16C, which older compilers cannot ask about.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return std::span(kSets).first(1);
   if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw"))
     return std::span(kSets).first(2);

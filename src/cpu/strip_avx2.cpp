@@ -1,4 +1,4 @@
-// The main loop for AVX2 with FMA.
+// The main loop for AVX2 with FMA and F16C.
 #include "cpu/strip_loop.h"
 
 namespace moesaic::cpu {
