@@ -11,6 +11,7 @@ from moesaic._quantized import QuantizedTensor, quantize
 from moesaic._route import route
 from moesaic._tuning import load_tuning
 from moesaic.checkpoints import load_moe
+from moesaic.integrations.transformers import from_pretrained
 
 __version__ = str(_native.lib.version())
 
@@ -22,6 +23,7 @@ __all__ = [
     "MoE",
     "Plan",
     "QuantizedTensor",
+    "from_pretrained",
     "load_moe",
     "load_tuning",
     "plan",

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from moesaic._activation import Activation
 from moesaic._config import PLAIN_FORMATS
 from moesaic._quantized import QuantizedTensor, quantize
 from moesaic._weights import Matrices
@@ -66,3 +67,22 @@ def select_expert(matrices: Matrices, expert_idx: int) -> Matrices:
         scales=matrices.scales[expert_idx],
         global_scale=None if matrices.global_scale is None else matrices.global_scale[expert_idx],
     )
+
+
+def activate(activation: Activation, gate: torch.Tensor | None, up: torch.Tensor) -> torch.Tensor:
+    """The formulas of `Activation`, in torch. relu2 has no gate."""
+    kind, limit = activation.kind, activation.limit
+    up = up if limit is None else up.clamp(-limit, limit)
+    if gate is None:
+        return up.relu().square()
+    if limit is not None and kind != "swiglu_step":
+        gate = gate.clamp(max=limit)
+    if activation.alpha is None:
+        gate = torch.nn.functional.gelu(gate, approximate="tanh" if kind == "geglu_tanh" else "none")
+    elif activation.alpha == 1:
+        gate = torch.nn.functional.silu(gate)
+    else:
+        gate = gate * (activation.alpha * gate).sigmoid()
+    if limit is not None and kind == "swiglu_step":
+        gate = gate.clamp(max=limit)
+    return gate * (up + activation.beta if activation.beta else up)

@@ -13,7 +13,7 @@ import moesaic as ms
 import tiny_models
 from moesaic._experts import decode, encode, token_dtype
 from moesaic._reference import relative_l2
-from tiny_models import HIDDEN, NUM_LAYERS, edit_json, granite, qwen3, save
+from tiny_models import HIDDEN, NUM_LAYERS, edit_json, edit_tensors, expert_block, granite, qwen3, save
 
 LAYER = 1
 INDEX = "model.safetensors.index.json"
@@ -45,17 +45,10 @@ def tokens(*leading):
     return torch.randn(*leading, HIDDEN, generator=torch.Generator().manual_seed(1)).bfloat16()
 
 
-def edit_tensors(folder, edit):
-    tensors = {key: tensor.clone() for key, tensor in load_file(folder / "model.safetensors").items()}
-    edit(tensors)
-    save_file(tensors, folder / "model.safetensors")
-
-
 @torch.no_grad()
 def transformers_output(model, x, format="nvfp4"):
     """transformers' own block, with its router in 16 bits and its experts in FP32 on the decoded weights."""
-    layer = model.model.layers[LAYER]
-    block = layer.block_sparse_moe if hasattr(layer, "block_sparse_moe") else layer.mlp
+    block = expert_block(model, LAYER)
     block.to(x.dtype).experts.float()
     for matrices in (*block.experts.gate_up_proj.chunk(2, dim=1), block.experts.down_proj):
         matrices.copy_(decode(encode(matrices.contiguous(), format)))
@@ -240,10 +233,10 @@ def test_a_dense_layer_is_refused(settings, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mixtral"}, "model_type is 'mixtral'.*granitemoe, qwen3_moe"),
+        ({"model_type": "jamba"}, "model_type is 'jamba'.*granitemoe, qwen3_moe"),
         ({"model_type": None}, "model_type is missing"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'.*'silu'"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "already quantised"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quant_method is 'awq' in config.json"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "64"}, "hidden_size is '64'.*positive integer"),
         ({"norm_topk_prob": "false"}, "norm_topk_prob is 'false'.*bool"),
@@ -258,9 +251,9 @@ def test_a_config_that_would_be_misread_is_refused(folder, changes, message):
         load(folder)
 
 
-def test_modelopts_own_file_marks_a_quantised_checkpoint(folder):
-    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    with pytest.raises(ValueError, match="already quantised"):
+def test_an_unknown_scheme_in_modelopts_own_file_is_named(folder):
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
+    with pytest.raises(ValueError, match=r"quantization\.quant_algo is 'W4A8_AWQ' in hf_quant_config\.json"):
         load(folder)
 
 
@@ -291,11 +284,13 @@ def test_broken_json_is_named(sharded_folder, name, content):
 def test_a_truncated_file_is_named(folder):
     path = folder / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-100])
-    with pytest.raises(ValueError, match=r"from model\.safetensors"):
+    with pytest.raises(ValueError, match=rf"the tensor model\.layers\.{LAYER}\..* from model\.safetensors"):
         load(folder)
 
 
-@pytest.mark.parametrize("shard", ["../model.safetensors", "/model.safetensors", 3])
+@pytest.mark.parametrize(
+    "shard", ["../model.safetensors", "/model.safetensors", "a/../../b", "..\\b", "C:b", "", "a\0", 3]
+)
 def test_an_index_cannot_lead_out_of_the_folder(sharded_folder, shard):
     edit_json(sharded_folder / INDEX, weight_map={ROUTER_KEY: shard})
     with pytest.raises(ValueError, match="must be inside its folder"):

@@ -14,7 +14,7 @@ from moesaic._experts import decode, encode, token_dtype
 from moesaic._reference import relative_l2
 from moesaic.checkpoints.files import Checkpoint
 from moesaic.checkpoints.share import Split, find_share
-from tiny_models import HIDDEN, NUM_EXPERTS, granite, qwen3, save
+from tiny_models import HIDDEN, NUM_EXPERTS, expert_block, granite, qwen3, save
 
 LAYER = 1
 INTERMEDIATE = 288  # Two blocks of 128 and a partial one.
@@ -62,8 +62,7 @@ def sum_of_parts(blocks, x):
 
 def reference(model, x, routing, format, widths):
     """The layer in FP64, on transformers' own matrices, quantised in slices of these widths."""
-    layer = model.model.layers[LAYER]
-    experts = (layer.block_sparse_moe if hasattr(layer, "block_sparse_moe") else layer.mlp).experts
+    experts = expert_block(model, LAYER).experts
 
     def rounded(matrices, dim):
         slices = matrices.detach().split(widths, dim)
@@ -150,6 +149,7 @@ def test_a_rank_holds_the_whole_layers_rows_for_its_experts(folder):
         ("nvfp4", [80, 80, 64, 64]),
         ("mxfp4", [160, 128]),
         ("fp8_block", [256, 32]),
+        ("fp8_block", [64, 64, 128, 32]),  # With more ranks than blocks, some share one.
         (None, [58, 58, 58, 57, 57]),
     ],
 )
@@ -194,7 +194,7 @@ def test_nothing_outside_the_share_of_a_stacked_tensor_is_used(models, format, t
     [
         ({"ep": (0, 7)}, r"ep is \(0, 7\).*only 6 experts.*at most 6"),
         ({"tp": (0, 19)}, r"tp is \(0, 19\).*288, is only 18 of nvfp4's scale blocks of 16.*at most 18"),
-        ({"tp": (0, 4), "format": "fp8_block"}, r"only 3 of fp8_block's scale blocks of 128.*at most 3"),
+        ({"tp": (0, 289), "format": "fp8_block"}, r"tp is \(0, 289\).*only 288"),
         ({"tp": (0, 289), "format": None}, r"tp is \(0, 289\).*288, is smaller.*at most 288"),
         ({"tp": (2, 2)}, r"tp is \(2, 2\), but its rank must be from 0 to 1"),
         ({"ep": (-1, 2)}, r"ep is \(-1, 2\), but its rank must be from 0 to 1"),

@@ -1,25 +1,53 @@
 """What a checkpoint's config says about its expert layers, checked."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-from moesaic.checkpoints.families import FAMILIES, Family
-from moesaic.checkpoints.files import CONFIG_FILE, Checkpoint
+from moesaic._activation import Activation
+from moesaic._json import Fields
+from moesaic.checkpoints.families import FAMILIES, ORIGINAL_GPT_OSS, Family
+from moesaic.checkpoints.files import Checkpoint
+from moesaic.checkpoints.schemes import Scheme, read_scheme
 
-_MODELOPT_FILE = "hf_quant_config.json"
+MAX_LAYERS = 10_000
 _SILU_NAMES = ("silu", "swish")
+_NUM_EXPERTS_KEYS = ("num_experts", "n_routed_experts", "num_local_experts")
+_TOP_K_KEYS = ("num_experts_per_tok", "experts_per_token")
+
+
+class Routing(NamedTuple):
+    """The settings of `route`."""
+
+    top_k: int
+    renormalize: bool
+    scoring: str = "softmax"
+    num_groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     family: Family
+    scheme: Scheme
     hidden: int
+    latent: int | None  # The width at which the routed experts work, if that is not the model's.
     intermediate: int
+    shared_intermediate: int  # 0 without shared experts.
     num_experts: int
-    top_k: int
-    renormalize: bool
+    activation: Activation
+    routing: Routing
     num_layers: int
     expert_layers: tuple[int, ...]  # Never empty.
+    hash_layers: tuple[int, ...]  # These look their experts up by token.
+
+    @property
+    def top_k(self) -> int:
+        return self.routing.top_k
+
+    @property
+    def expert_hidden(self) -> int:
+        return self.latent or self.hidden
 
     def check_layer(self, layer: int) -> None:
         if type(layer) is not int:
@@ -32,69 +60,125 @@ class ModelConfig:
 
 
 def read_config(checkpoint: Checkpoint) -> ModelConfig:
-    fields = _Fields(checkpoint)
-    family = _find_family(fields)
-    if checkpoint.config.get("quantization_config") or checkpoint.has_file(_MODELOPT_FILE):
-        raise ValueError(
-            f"{checkpoint.name} is already quantised, but only BF16, FP16 and FP32 checkpoints can be "
-            "loaded. Load the model that it was made from."
-        )
-    if (activation := fields.optional("hidden_act", "silu")) not in _SILU_NAMES:
-        raise fields.refusal("hidden_act", activation, "'silu', since the layer computes SwiGLU")
-
-    num_experts, top_k = fields.size(*family.num_experts_keys), fields.size("num_experts_per_tok")
-    if top_k > num_experts:
-        raise fields.refusal("num_experts_per_tok", top_k, f"at most the number of experts, {num_experts}")
-    num_layers = fields.size("num_hidden_layers")
+    family, fields = _find_family(checkpoint.config), text_fields(checkpoint.config)
+    num_experts, intermediate = fields.size(*_NUM_EXPERTS_KEYS), fields.size(family.intermediate_key)
+    num_layers, expert_layers = _find_expert_layers(fields, family)
+    if not expert_layers:
+        raise ValueError(f"By {fields.source}, every layer is dense. Choose a model that has experts.")
+    has_latent = family.is_hybrid and fields.has("moe_latent_size")
     return ModelConfig(
         family=family,
+        scheme=read_scheme(checkpoint),
         hidden=fields.size("hidden_size"),
-        intermediate=fields.size(family.intermediate_key),
+        latent=fields.size("moe_latent_size") if has_latent else None,
+        intermediate=intermediate,
+        shared_intermediate=_shared_intermediate(fields, family, intermediate),
         num_experts=num_experts,
-        top_k=top_k,
-        renormalize=family.renormalize_key is None or fields.optional(family.renormalize_key, False),
+        activation=_read_activation(fields, family),
+        routing=_read_routing(fields, family, num_experts),
         num_layers=num_layers,
-        expert_layers=_find_expert_layers(fields, family, num_layers),
+        expert_layers=expert_layers,
+        hash_layers=_find_hash_layers(fields, family, num_layers),
     )
 
 
-class _Fields:
-    """Typed access to the config."""
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.values = checkpoint.config
-        self.source = f"{CONFIG_FILE} of {checkpoint.name}"
-
-    def size(self, *keys: str, default: int | None = None) -> int:
-        key = next((key for key in keys if key in self.values), keys[0])
-        value = self.values.get(key, default)
-        if type(value) is not int or value < 1:
-            raise self.refusal(key, value, "a positive integer")
-        return value
-
-    def optional(self, key: str, default: Any) -> Any:
-        value = self.values.get(key)
-        if value is not None and type(value) is not type(default):
-            raise self.refusal(key, value, f"a {type(default).__name__}")
-        return default if value is None else value
-
-    def refusal(self, key: str, value: object, limit: str) -> ValueError:
-        found = repr(value) if key in self.values else "missing"
-        return ValueError(f"{key} is {found} in {self.source}, but must be {limit}.")
+def text_fields(config: Fields) -> Fields:
+    """A model that also sees keeps its language model's settings apart."""
+    return config.section("text_config") if config.has("text_config") else config
 
 
-def _find_family(fields: _Fields) -> Family:
-    model_type = fields.optional("model_type", "")
-    if model_type not in FAMILIES:
-        limit = f"one of {', '.join(FAMILIES)}. For another family, build moesaic.MoE from its tensors"
-        raise fields.refusal("model_type", model_type, limit)
+def has_experts(config: Fields) -> bool:
+    """Whether the config is of a model with expert layers, in a known family or not."""
+    fields = text_fields(config)
+    if (family := FAMILIES.get(config.name("model_type"))) is not None:
+        return bool(_find_expert_layers(fields, family)[1])
+    return any(fields.values.get(key) for key in _NUM_EXPERTS_KEYS)
+
+
+def _find_family(config: Fields) -> Family:
+    if not config.has("model_type") and config.has("experts_per_token") and config.has("swiglu_limit"):
+        return ORIGINAL_GPT_OSS
+    if (model_type := config.name("model_type")) not in FAMILIES:
+        raise config.refusal(
+            "model_type",
+            f"one of {', '.join(FAMILIES)}. For another family, give transformers "
+            'experts_implementation="moesaic", or build moesaic.MoE from its tensors',
+        )
     return FAMILIES[model_type]
 
 
-def _find_expert_layers(fields: _Fields, family: Family, num_layers: int) -> tuple[int, ...]:
-    dense = fields.optional(family.dense_layers_key, []) if family.dense_layers_key else []
-    step = fields.size(family.sparse_step_key, default=1) if family.sparse_step_key else 1
-    layers = tuple(layer for layer in range(step - 1, num_layers, step) if layer not in dense)
-    if not layers:
-        raise ValueError(f"By {fields.source}, every layer is dense. Choose a model that has experts.")
-    return layers
+def _read_activation(fields: Fields, family: Family) -> Activation:
+    if family.activation == "relu2" and fields.name("mlp_hidden_act", "relu2") != "relu2":
+        raise fields.refusal("mlp_hidden_act", "'relu2', since these experts have no gate")
+    if family.activation == "swiglu" and fields.name("hidden_act", "silu") not in _SILU_NAMES:
+        raise fields.refusal("hidden_act", "'silu', since the layer computes SwiGLU")
+    limit = None if family.default_limit is None else fields.positive("swiglu_limit", family.default_limit)
+    has_alpha = family.activation == "swiglu_oai" and fields.has("swiglu_alpha")
+    alpha = fields.positive("swiglu_alpha", 1.0) if has_alpha else None
+    return Activation(family.activation, limit=limit, alpha=alpha)
+
+
+def _read_routing(fields: Fields, family: Family, num_experts: int) -> Routing:
+    top_k = fields.size(*_TOP_K_KEYS)
+    if top_k > num_experts:
+        key = next(filter(fields.has, _TOP_K_KEYS))
+        raise fields.refusal(key, f"at most the number of experts, {num_experts}")
+    if family.scoring != "softmax" and fields.name("scoring_func", family.scoring) != family.scoring:
+        raise fields.refusal("scoring_func", f"{family.scoring!r}, as in the released models")
+
+    num_groups = top_groups = 1
+    if family.default_groups is not None:
+        num_groups = fields.size("n_group", default=family.default_groups[0])
+        top_groups = fields.size("topk_group", default=family.default_groups[1])
+        if num_groups > 1 and (num_experts % num_groups != 0 or num_experts < 2 * num_groups):
+            raise fields.refusal(
+                "n_group", f"a number that divides {num_experts} experts into runs of 2 or more"
+            )
+        if top_groups > num_groups or top_groups * (num_experts // num_groups) < top_k:
+            raise fields.refusal("topk_group", f"at most n_group, and keep at least {top_k} experts")
+
+    renormalizes, scale = family.renormalizes_by_default, family.default_scale
+    return Routing(
+        top_k,
+        renormalize=renormalizes is None or fields.optional("norm_topk_prob", renormalizes),
+        scoring=family.scoring,
+        num_groups=num_groups,
+        top_groups=top_groups,
+        scale=1.0 if scale is None else fields.positive("routed_scaling_factor", scale),
+    )
+
+
+def _shared_intermediate(fields: Fields, family: Family, intermediate: int) -> int:
+    if family.shared is None:
+        return 0
+    if family.shared_intermediate_key is not None:
+        return fields.size(family.shared_intermediate_key, least=0)
+    return intermediate * fields.size("n_shared_experts", default=1, least=0)
+
+
+def _find_expert_layers(fields: Fields, family: Family) -> tuple[int, tuple[int, ...]]:
+    """Also how many layers there are in all."""
+    if family.is_hybrid:
+        kinds = fields.names("layers_block_type") or list(fields.optional("hybrid_override_pattern", ""))
+        if not kinds:
+            raise fields.refusal("layers_block_type", "given, unless hybrid_override_pattern is")
+        return len(kinds), tuple(layer for layer, kind in enumerate(kinds) if kind.lower() in ("moe", "e"))
+
+    num_layers = fields.size("num_hidden_layers", most=MAX_LAYERS)
+    if family.lists_dense_layers:
+        dense: list[object] = fields.optional("mlp_only_layers", [])
+        step = fields.size("decoder_sparse_step", default=1)
+        return num_layers, tuple(layer for layer in range(step - 1, num_layers, step) if layer not in dense)
+    if family.default_dense_layers is None:
+        return num_layers, tuple(range(num_layers))
+    first = fields.size("first_k_dense_replace", default=family.default_dense_layers, least=0)
+    return num_layers, tuple(range(first, num_layers))
+
+
+def _find_hash_layers(fields: Fields, family: Family, num_layers: int) -> tuple[int, ...]:
+    if family.default_hash_layers is None:
+        return ()
+    if kinds := fields.names("mlp_layer_types"):
+        return tuple(layer for layer, kind in enumerate(kinds) if kind.lower() == "hash_moe")
+    count = fields.size("num_hash_layers", default=family.default_hash_layers, least=0)
+    return tuple(range(min(count, num_layers)))

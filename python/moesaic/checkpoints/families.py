@@ -1,60 +1,154 @@
-"""Where each family of models keeps an expert layer, and what its config calls the sizes."""
+"""Where each family of models keeps an expert layer, and what its config calls the settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Matrix:
-    """Where one of an expert's three matrices is stored.
+class Matrix(NamedTuple):
+    """Where one of an expert's matrices is stored.
 
-    A key with `{expert}` in it names one [N, K] tensor for each expert, and any other key one
-    [E, N, K] tensor. Either may hold several matrices, one after another along N.
+    A module with `{expert}` in its name holds one [N, K] matrix, and any other all of them, as [E, N, K].
+    Either may have several parts along N.
     """
 
-    key: str
+    module: str
     part_idx: int = 0
     num_parts: int = 1
 
     @property
     def is_per_expert(self) -> bool:
-        return "{expert}" in self.key
+        return "{expert}" in self.module
+
+
+class Layout(NamedTuple):
+    gate: Matrix | None
+    up: Matrix
+    down: Matrix
+    is_interleaved: bool = False  # The parts' rows alternate. Otherwise one part follows the other.
+    is_transposed: bool = False  # Matrices are [K, N], unless they are stored as blocks.
+
+
+def _apart(gate: str, up: str, down: str) -> Layout:
+    return Layout(Matrix(gate), Matrix(up), Matrix(down))
+
+
+def _fused(gate_up: str, down: str) -> Layout:
+    return Layout(Matrix(gate_up, 0, 2), Matrix(gate_up, 1, 2), Matrix(down))
+
+
+_PROJECTIONS = _apart(*(f"experts.{{expert}}.{name}_proj" for name in ("gate", "up", "down")))
+_NUMBERED = _apart(*(f"experts.{{expert}}.w{number}" for number in (1, 3, 2)))
+_STACKED = _fused("experts.gate_up_proj", "experts.down_proj")
 
 
 @dataclass(frozen=True)
 class Family:
-    prefix: str  # Of every tensor's key below.
-    router: str
-    gate: Matrix
-    up: Matrix
-    down: Matrix
-    num_experts_keys: tuple[str, ...]  # The first that the config has.
-    intermediate_key: str
-    renormalize_key: str | None = None  # Without one, the chosen experts' weights always add up to 1.
-    dense_layers_key: str | None = None  # Lists layers that have no experts.
-    sparse_step_key: str | None = None  # Only every so many layers has experts.
+    """Of each tuple of names or layouts, a checkpoint has one.
 
+    The first is the released one. The others are what transformers and ModelOpt may save in its place.
+    """
+
+    prefixes: tuple[str, ...] = ("model.layers.{layer}.mlp.",)  # Of every name below.
+    routers: tuple[str, ...] = ("gate",)
+    layouts: tuple[Layout, ...] = (_PROJECTIONS, _STACKED)
+    intermediate_key: str = "moe_intermediate_size"
+    activation: str = "swiglu"
+    default_limit: float | None = None  # Of `swiglu_limit`, in a family that clamps.
+
+    scoring: str = "softmax"
+    renormalizes_by_default: bool | None = None  # Of `norm_topk_prob`. None: always, whatever that says.
+    default_scale: float | None = None  # Of `routed_scaling_factor`, in a family that has one.
+    default_groups: tuple[int, int] | None = None  # Of `n_group` and `topk_group`, likewise.
+    selection_biases: tuple[str, ...] = ()
+    has_fp32_logits: bool = False
+    has_biases: bool = False  # On the logits, and on every matrix of the experts.
+
+    shared: str | None = None
+    shared_intermediate_key: str | None = None  # Without one, the size of `n_shared_experts` routed ones.
+    shared_gate: str | None = None
+
+    default_dense_layers: int | None = None  # Of `first_k_dense_replace`, in a family that has it.
+    default_hash_layers: int | None = None  # Of `num_hash_layers`, likewise.
+    lists_dense_layers: bool = False  # By `mlp_only_layers` and `decoder_sparse_step`.
+    is_hybrid: bool = False  # A layer is attention, Mamba, a dense MLP or experts, which may be latent.
+
+
+SHARED_NAMES = {"gate": ("gate_proj", "w1"), "up": ("up_proj", "w3"), "down": ("down_proj", "w2")}
+
+_SPARSE_PREFIXES = ("model.layers.{layer}.block_sparse_moe.", "model.layers.{layer}.mlp.")
+_MIXTRAL = Family(
+    _SPARSE_PREFIXES, layouts=(_NUMBERED, _PROJECTIONS, _STACKED), intermediate_key="intermediate_size"
+)
+_DEEPSEEK_V3 = Family(
+    scoring="sigmoid",
+    renormalizes_by_default=True,
+    default_scale=2.5,
+    default_groups=(8, 4),
+    selection_biases=("gate.e_score_correction_bias",),
+    has_fp32_logits=True,
+    shared="shared_experts",
+    default_dense_layers=3,
+)
+_GLM = replace(_DEEPSEEK_V3, default_scale=1.0, default_groups=(1, 1), default_dense_layers=1)
+_QWEN3_5 = Family(
+    ("model.language_model.layers.{layer}.mlp.", "model.layers.{layer}.mlp."),
+    shared="shared_expert",
+    shared_intermediate_key="shared_expert_intermediate_size",
+    shared_gate="shared_expert_gate",
+)
+_GPT_OSS = Family(
+    routers=("router",),
+    layouts=(_STACKED._replace(is_interleaved=True, is_transposed=True),),
+    intermediate_key="intermediate_size",
+    activation="swiglu_oai",
+    default_limit=7.0,
+    has_biases=True,
+)
 
 # By `model_type`.
 FAMILIES = {
-    "granitemoe": Family(
-        prefix="model.layers.{layer}.block_sparse_moe.",
-        router="router.layer.weight",
-        gate=Matrix("input_linear.weight", part_idx=0, num_parts=2),
-        up=Matrix("input_linear.weight", part_idx=1, num_parts=2),
-        down=Matrix("output_linear.weight"),
-        num_experts_keys=("num_local_experts",),
-        intermediate_key="intermediate_size",
+    "granitemoe": replace(
+        _MIXTRAL,
+        routers=("router.layer", "router"),
+        layouts=(_fused("input_linear", "output_linear"), _PROJECTIONS, _STACKED),
     ),
-    "qwen3_moe": Family(
-        prefix="model.layers.{layer}.mlp.",
-        router="gate.weight",
-        gate=Matrix("experts.{expert}.gate_proj.weight"),
-        up=Matrix("experts.{expert}.up_proj.weight"),
-        down=Matrix("experts.{expert}.down_proj.weight"),
-        num_experts_keys=("num_experts", "num_local_experts"),
-        intermediate_key="moe_intermediate_size",
-        renormalize_key="norm_topk_prob",
-        dense_layers_key="mlp_only_layers",
-        sparse_step_key="decoder_sparse_step",
+    "qwen3_moe": Family(renormalizes_by_default=False, lists_dense_layers=True),
+    "qwen3_5_moe": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5,
+    "olmoe": Family(intermediate_key="intermediate_size", renormalizes_by_default=False),
+    "deepseek_v3": _DEEPSEEK_V3,
+    "glm4_moe": _GLM,
+    "deepseek_v4": Family(
+        ("layers.{layer}.ffn.", "model.layers.{layer}.ffn.", "model.layers.{layer}.mlp."),
+        layouts=_MIXTRAL.layouts,
+        default_limit=10.0,
+        scoring="sqrtsoftplus",
+        default_scale=1.5,
+        selection_biases=("gate.bias", "gate.e_score_correction_bias"),
+        shared="shared_experts",
+        default_hash_layers=3,
     ),
+    "mixtral": _MIXTRAL,
+    "minimax_m2": replace(_MIXTRAL, scoring="sigmoid", selection_biases=("e_score_correction_bias",)),
+    "nemotron_h": replace(
+        _GLM,
+        prefixes=("backbone.layers.{layer}.mixer.", "model.layers.{layer}.mixer."),
+        layouts=(
+            _PROJECTIONS._replace(gate=None),
+            Layout(None, Matrix("experts.up_proj"), Matrix("experts.down_proj")),
+        ),
+        activation="relu2",
+        shared_intermediate_key="moe_shared_expert_intermediate_size",
+        default_dense_layers=None,
+        is_hybrid=True,
+    ),
+    "gpt_oss": _GPT_OSS,
 }
+
+# OpenAI's own layout of gpt-oss, whose config has no `model_type`.
+ORIGINAL_GPT_OSS = replace(
+    _GPT_OSS,
+    prefixes=("block.{layer}.mlp.",),
+    routers=("gate",),
+    layouts=(_fused("mlp1", "mlp2")._replace(is_interleaved=True),),
+)

@@ -1,14 +1,17 @@
 """A checkpoint's files, in a folder or on the hub. Each is fetched when it is first needed."""
 
-import json
 import os
 import re
-from functools import cached_property
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, lru_cache
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+
+from moesaic._json import Fields, read_json
 
 CONFIG_FILE = "config.json"
 _INDEX_FILE = "model.safetensors.index.json"
@@ -22,49 +25,90 @@ class Checkpoint:
             raise TypeError(f"folder_or_hub_id is {folder_or_hub_id!r}, but must be a string or a path.")
         self.name = os.fspath(folder_or_hub_id)
         self._folder = _local_folder(folder_or_hub_id)
+        self._downloads: dict[str, Path | None] = {}
         self._open_shards: dict[str, Any] = {}
-        self.config = _read_json(self._require(CONFIG_FILE))
+        self.config = self.read_fields(CONFIG_FILE)
 
     def has_file(self, file_name: str) -> bool:
         return self._find(file_name) is not None
 
+    def read_fields(self, file_name: str) -> Fields:
+        return Fields(read_json(self._require(file_name)), f"{file_name} of {self.name}")
+
+    @cached_property
+    def shard_names(self) -> dict[str, str]:
+        """The file of each tensor."""
+        if self._index is not None:
+            return self._index
+        with self._reading("the names of the tensors", _WEIGHTS_FILE):
+            return dict.fromkeys(self._shard(_WEIGHTS_FILE).keys(), _WEIGHTS_FILE)
+
+    def first_present(self, keys: Sequence[str]) -> str | None:
+        if "shard_names" not in vars(self) and self._index is None:
+            with self._reading(f"the tensor {keys[0]}", _WEIGHTS_FILE):  # So that damage names the key too.
+                self._shard(_WEIGHTS_FILE)
+        return next((key for key in keys if key in self.shard_names), None)
+
     def tensor(self, key: str) -> torch.Tensor:
         """Maps the tensor from its file, so that only the parts that are used are read."""
-        shard_name = _WEIGHTS_FILE if self._shard_names is None else self._shard_names.get(key)
-        if shard_name is None:
-            raise ValueError(f"{_INDEX_FILE} of {self.name} lists no tensor {key}. Use a whole checkpoint.")
+        if self.first_present([key]) is None:
+            raise self.missing(key)
+        with self._reading(f"the tensor {key}", self.shard_names[key]):
+            tensor: torch.Tensor = self._shard(self.shard_names[key]).get_tensor(key)
+        return tensor
+
+    def release(self) -> None:
+        """Lets the system take back the pages that were read, once their tensors are gone too."""
+        self._open_shards.clear()
+
+    def place(self, key: str) -> str:
+        """What messages call a tensor."""
+        return f"{key} in {self.shard_names[key]} of {self.name}"
+
+    def missing(self, key: str) -> ValueError:
+        listing = _WEIGHTS_FILE if self._index is None else _INDEX_FILE
+        return ValueError(f"{listing} of {self.name} lists no tensor {key}. Use a whole checkpoint.")
+
+    @contextmanager
+    def _reading(self, what: str, shard_name: str) -> Iterator[None]:
         try:
-            tensor: torch.Tensor = self._shard(shard_name).get_tensor(key)
+            yield
         except SafetensorError as error:
             raise ValueError(
-                f"Cannot read the tensor {key} from {shard_name} of {self.name}: {error}. "
+                f"Cannot read {what} from {shard_name} of {self.name}: {error}. "
                 "Fetch the whole checkpoint again."
             ) from error
-        return tensor
 
     def _shard(self, shard_name: str) -> Any:
         if shard_name not in self._open_shards:
-            self._open_shards[shard_name] = safe_open(self._require(shard_name), framework="pt")
+            self._open_shards[shard_name] = self._open(shard_name)
         return self._open_shards[shard_name]
 
+    def _open(self, shard_name: str) -> Any:
+        return safe_open(self._require(shard_name), framework="pt")
+
     @cached_property
-    def _shard_names(self) -> dict[str, str] | None:
+    def _index(self) -> dict[str, str] | None:
         """The file of each tensor, or None if the checkpoint is not sharded."""
         path = self._find(_INDEX_FILE)
         if path is None:
             return None
-        names = _read_json(path).get("weight_map")
+        names = read_json(path).get("weight_map")
         if not isinstance(names, dict):
             raise ValueError(f"{path} has no weight_map from tensors to files. Fetch it again.")
         for key, name in names.items():
-            if not isinstance(name, str) or name.startswith("/") or ".." in PurePosixPath(name).parts:
+            if not isinstance(name, str) or not _stays_inside(name):
                 raise ValueError(f"{path} puts {key} in {name!r}, but shards must be inside its folder.")
         return names
 
     def _find(self, file_name: str) -> Path | None:
         if self._folder is None:
-            return _download(self.name, file_name)
+            if file_name not in self._downloads:  # Even for a file that it has, the client asks the hub.
+                self._downloads[file_name] = _download(self.name, file_name)
+            return self._downloads[file_name]
         path = self._folder / file_name
+        if path.is_symlink() and not path.exists():
+            raise FileNotFoundError(f"{path} links to {path.readlink()}, which is missing. Fetch it again.")
         return path if path.is_file() else None
 
     def _require(self, file_name: str) -> Path:
@@ -76,8 +120,16 @@ class Checkpoint:
                 "Check the name and the connection."
             )
         raise FileNotFoundError(
-            f"{self.name} has no {file_name}. A checkpoint needs {CONFIG_FILE} and its safetensors files."
+            f"{self.name} has no {file_name}. A checkpoint needs {CONFIG_FILE} and its safetensors files. "
+            "Pickled weights are never read."
         )
+
+
+@lru_cache(maxsize=1024)  # An index names each shard a thousand times.
+def _stays_inside(name: str) -> bool:
+    """By the name alone, under either separator. A link may lead out, as all in the hub's cache do."""
+    path = PureWindowsPath(name)
+    return bool(path.parts) and name.isprintable() and not path.anchor and ".." not in path.parts
 
 
 def _local_folder(folder_or_hub_id: str | os.PathLike[str]) -> Path | None:
@@ -108,13 +160,3 @@ def _download(hub_id: str, file_name: str) -> Path | None:
             f"{hub_id} is not a folder, and the hub refused its {file_name} "
             f"(HTTP {error.response.status_code}). Check the name; a gated model needs `hf auth login`."
         ) from error
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())  # Given bytes, this finds the encoding and skips its mark.
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}. Mend it, or fetch it again.") from error
-    if not isinstance(value, dict):
-        raise ValueError(f"{path} holds a {type(value).__name__}, but must hold a JSON object.")
-    return value

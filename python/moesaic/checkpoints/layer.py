@@ -1,124 +1,100 @@
-"""Reads a share of one layer's tensors, holding each to the config and converting one matrix at a time."""
+"""Reads what surrounds a layer's routed experts: the router, shared experts and latent projections."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 
-from moesaic._config import PLAIN_FORMATS
-from moesaic._experts import PLAIN_DTYPES, ExpertWeights, encode, stack_experts
+from moesaic._linear import Linear
 from moesaic._weights import Matrices
-from moesaic.checkpoints.block import Router
-from moesaic.checkpoints.config import ModelConfig
-from moesaic.checkpoints.families import Matrix
-from moesaic.checkpoints.files import Checkpoint
-from moesaic.checkpoints.share import Share, find_share
-
-_STORED_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-
-
-class _Cut(NamedTuple):
-    """A matrix with its whole N and K, and the part of it that is wanted."""
-
-    matrix: Matrix
-    num_rows: int
-    k: int
-    rows: slice
-    columns: slice
+from moesaic.checkpoints.block import HashRouter, Router, SharedExperts
+from moesaic.checkpoints.convert import as_finite
+from moesaic.checkpoints.dense import beside_experts, build_linear, linear_format
+from moesaic.checkpoints.experts import ExpertsReader, cuts, oriented
+from moesaic.checkpoints.families import SHARED_NAMES
+from moesaic.checkpoints.modules import StoredModule, check_shape, find_key, read_floats, read_module
+from moesaic.checkpoints.share import shared_channels
 
 
-class LayerReader:
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        config: ModelConfig,
-        layer: int,
-        device: torch.device,
-        share: Share | None = None,
-    ) -> None:
-        """Without a share, it reads the whole layer. The router is always whole."""
-        config.check_layer(layer)
-        self._checkpoint = checkpoint
-        self._config = config
-        self._prefix = config.family.prefix.format(layer=layer)
-        self._device = device
-        self._share = find_share(config, None) if share is None else share
-
+class LayerReader(ExpertsReader):
     def router(self, dtype: torch.dtype) -> Router:
-        config = self._config
-        key = self._prefix + config.family.router
-        stored = self._tensor(key, [config.num_experts, config.hidden])
-        weight = stored.to(self._device, dtype, copy=True)  # Lets go of the file.
-        self._check_finite(key, stored, weight)
-        return Router(weight, top_k=config.top_k, renormalize=config.renormalize)
+        """It is whole on every rank."""
+        config, family = self._config, self._config.family
+        dtype = torch.float32 if family.has_fp32_logits else dtype
+        stored = self._module(family.routers, [config.num_experts, config.hidden], family.has_biases)
+        weight = self._copy(stored.place, stored.weights, dtype)
+        if self._layer in config.hash_layers:
+            return HashRouter(weight, self._hash_table(), scale=config.routing.scale)
 
-    def stored_format(self) -> str:
-        """That of all the share's matrices, if a layer can run it as it is."""
-        dtypes = {stored.dtype for cut in self._cuts() for _, stored in self._stored_experts(cut)}
-        if len(dtypes) > 1 or not dtypes <= PLAIN_FORMATS.keys():
-            raise ValueError(
-                f"format is None, which keeps the stored format, but the experts of {self._checkpoint.name} "
-                f"are {' and '.join(sorted(map(str, dtypes)))}, and a layer runs all BF16 or all FP16. "
-                'Name a format to convert them to, such as "bf16".'
-            )
-        return PLAIN_FORMATS[dtypes.pop()]
+        bias = selection_bias = None
+        if family.has_biases and stored.bias is not None:
+            bias = self._copy(f"The bias of {stored.place}", stored.bias, dtype)
+        if keys := [self.prefix + name for name in family.selection_biases]:
+            key = self._checkpoint.first_present(keys) or keys[0]
+            values = read_floats(self._checkpoint, key, [config.num_experts])
+            selection_bias = self._copy(self._checkpoint.place(key), values, torch.float32)
+        return Router(weight, bias=bias, selection_bias=selection_bias, **config.routing._asdict())
 
-    def experts(self, format: str) -> ExpertWeights:
-        return ExpertWeights(
-            *(
-                stack_experts([self._convert(*named, format) for named in self._stored_experts(cut)])
-                for cut in self._cuts()
+    def shared(
+        self, dense_format: str | None, input_format: str | None, dtype: torch.dtype
+    ) -> SharedExperts | None:
+        """This rank's channels of the shared experts, which are dealt among all ranks, if it gets any."""
+        config, family = self._config, self._config.family
+        if config.shared_intermediate == 0:
+            return None
+        stored = {
+            role: self._module(
+                [f"{family.shared}.{name}" for name in SHARED_NAMES[role]],
+                oriented(role, config.shared_intermediate, config.hidden),
             )
+            for role in self._roles
+        }
+        formats = {role: linear_format(module, dense_format, dtype) for role, module in stored.items()}
+        channels = shared_channels(config.shared_intermediate, formats.values(), tp=self._tp, ep=self._ep)
+        if channels is None:
+            return None
+        stored["down"] = stored["down"] if channels.start == 0 else stored["down"]._replace(bias=None)
+        linears = {
+            role: self._linear(module, formats[role], input_format, *cuts(role, channels))
+            for role, module in stored.items()
+        }
+        weigher = None
+        if family.shared_gate is not None:
+            gate = self._module([family.shared_gate], [1, config.hidden])
+            weigher = self._copy(gate.place, gate.weights, torch.float32)
+        return SharedExperts(linears.get("gate"), linears["up"], linears["down"], config.activation, weigher)
+
+    def latent(
+        self, dense_format: str | None, input_format: str | None, dtype: torch.dtype
+    ) -> tuple[Linear, Linear] | None:
+        """Both are whole on every rank. The second is linear, so the ranks' parts still add up."""
+        if (latent := self._config.latent) is None:
+            return None
+        first = self._module(["fc1_latent_proj"], [latent, self._config.hidden])
+        second = self._module(["fc2_latent_proj"], [self._config.hidden, latent])
+        second = second if self._tp.rank == self._ep.rank == 0 else second._replace(bias=None)
+        to_latent, from_latent = (
+            self._linear(stored, linear_format(stored, dense_format, dtype), input_format)
+            for stored in (first, second)
         )
+        return to_latent, from_latent
 
-    def _cuts(self) -> list[_Cut]:
-        """Of gate, up and down."""
-        family, hidden, intermediate = self._config.family, self._config.hidden, self._config.intermediate
-        channels, everything = self._share.channels, slice(None)
-        return [
-            _Cut(family.gate, intermediate, hidden, rows=channels, columns=everything),
-            _Cut(family.up, intermediate, hidden, rows=channels, columns=everything),
-            _Cut(family.down, hidden, intermediate, rows=everything, columns=channels),
-        ]
+    def _linear(self, stored: StoredModule, format: str, input_format: str | None, *part: slice) -> Linear:
+        return build_linear(stored, format, beside_experts(stored, input_format), self._device, *part)
 
-    def _stored_experts(self, cut: _Cut) -> Iterator[tuple[str, torch.Tensor]]:
-        """The share of each expert's matrix, with what messages call it. It is a view of its file, unread."""
-        matrix = cut.matrix
-        shape = [matrix.num_parts * cut.num_rows, cut.k]
-        for expert_idx in self._share.experts:
-            key = self._prefix + matrix.key.format(expert=expert_idx)
-            if matrix.is_per_expert:
-                parts = self._tensor(key, shape)
-            else:
-                parts = self._tensor(key, [self._config.num_experts, *shape])[expert_idx]
-            whole = parts.split(cut.num_rows)[matrix.part_idx]
-            yield f"Expert {expert_idx} of {key}", whole[cut.rows, cut.columns]
+    def _module(self, names: Sequence[str], shape: Sequence[int], needs_bias: bool = False) -> StoredModule:
+        """Under whichever of its names the checkpoint has."""
+        modules = [self.prefix + name for name in names]
+        module = next((module for module in modules if find_key(self._checkpoint, module)), modules[0])
+        return read_module(self._checkpoint, self._config.scheme, module, shape, needs_bias=needs_bias)
 
-    def _convert(self, name: str, stored: torch.Tensor, format: str) -> Matrices:
-        values = stored.to(self._device, PLAIN_DTYPES.get(format, stored.dtype))
-        self._check_finite(name, stored, values)
-        return encode(values, format)
+    def _copy(self, place: str, stored: Matrices, dtype: torch.dtype) -> torch.Tensor:
+        values = stored if isinstance(stored, torch.Tensor) else stored.dequantize()
+        return as_finite(place, values, self._device, dtype).clone()  # Lets go of the file.
 
-    def _check_finite(self, name: str, stored: torch.Tensor, converted: torch.Tensor) -> None:
-        if all(extreme.isfinite() for extreme in converted.aminmax()):  # Much quicker than testing each.
-            return
-        if stored.isfinite().all():
-            raise ValueError(
-                f"{name} of {self._checkpoint.name} reaches {stored.abs().max():g}, which is too large for "
-                f"{converted.dtype}. Choose another format."
-            )
-        raise ValueError(f"{name} of {self._checkpoint.name} holds NaN or infinity. Fetch it again.")
-
-    def _tensor(self, key: str, shape: list[int]) -> torch.Tensor:
-        tensor = self._checkpoint.tensor(key)
-        if tensor.dtype not in _STORED_DTYPES:
-            raise ValueError(
-                f"{key} of {self._checkpoint.name} is {tensor.dtype}, but must be BF16, FP16 or FP32. "
-                "If the checkpoint is already quantised, load the model that it was made from."
-            )
-        if list(tensor.shape) != shape:
-            raise ValueError(
-                f"{key} of {self._checkpoint.name} has shape {list(tensor.shape)}, but its config implies "
-                f"{shape}. Use the config that came with these weights."
-            )
-        return tensor
+    def _hash_table(self) -> torch.Tensor:
+        key, config = f"{self.prefix}gate.tid2eid", self._config
+        table, place = self._checkpoint.tensor(key).long(), self._checkpoint.place(key)
+        check_shape(place, table.shape, [*table.shape[:1], config.top_k])
+        if ((table < 0) | (table >= config.num_experts)).any():
+            raise ValueError(f"{place} names experts outside 0 to {config.num_experts - 1}. Fetch it again.")
+        return table.to(self._device, torch.int32)

@@ -5,14 +5,16 @@ import os
 import torch
 
 from moesaic._arguments import as_name
-from moesaic._experts import STORED_SCALE_FORMATS, token_dtype
-from moesaic._moe import MoE
+from moesaic._experts import token_dtype
 from moesaic._native import resolve_device
 from moesaic._plan import plan
 from moesaic.checkpoints.block import MoEBlock
 from moesaic.checkpoints.config import ModelConfig, read_config
+from moesaic.checkpoints.dense import check_dense_format
 from moesaic.checkpoints.files import Checkpoint
+from moesaic.checkpoints.inputs import AUTO, choose_input_format
 from moesaic.checkpoints.layer import LayerReader
+from moesaic.checkpoints.progress import progress_bar
 from moesaic.checkpoints.share import as_split, find_share
 
 
@@ -25,12 +27,13 @@ def load_moe(
     device: torch.device | str | None = None,
     tp: tuple[int, int] = (0, 1),
     ep: tuple[int, int] = (0, 1),
+    dense_format: str | None = None,
 ) -> MoEBlock:
-    """Loads one expert layer of a Granite MoE or Qwen3 MoE checkpoint, with the model's own router.
+    """Loads one expert layer of a checkpoint, quantised or not, with its router and shared experts.
 
     `block(x)` maps tokens [..., H] to the layer's output: BF16 or FP16 for quantised weights, and otherwise
     of the weights' type. `block.experts` is its `MoE`, and `block.router(x)` gives the ids and weights that
-    it is called with.
+    it is called with. DeepSeek-V4's hash layers are called as `block(x, input_ids)`.
 
     With `tp`, `ep` or both, only this rank's share is read. The router is whole, `block(x)` is this rank's
     part of the output, and the caller adds up the ranks' parts.
@@ -39,17 +42,19 @@ def load_moe(
         folder_or_hub_id: A folder with config.json and safetensors files, or a name such as
             "Qwen/Qwen3-30B-A3B". From the hub, only the files that hold the share are downloaded.
         layer: The layer's index in the model, from 0.
-        format: What the weights are converted to, one matrix at a time: a quantised format, "bf16" or
-            "fp16". None keeps a BF16 or FP16 checkpoint's own.
-        input_format: What each GEMM's input is rounded to. "auto" is the checkpoint's own, which for an
-            unquantised one is None. "nvfp4" and "fp8_tensor" are refused, since they need calibrated scales.
+        format: What the routed experts are converted to, one matrix at a time: a quantised format, "bf16"
+            or "fp16". None keeps the stored one. Naming another quantises quantised weights again.
+        input_format: What the input of each of their GEMMs is rounded to. "auto" is the checkpoint's own
+            where the device has tensor cores for it, and otherwise None. "nvfp4" and "fp8_tensor" need the
+            checkpoint's calibrated scales.
         device: Default: the CPU.
         tp: (rank, size) of a split of the intermediate size, in runs of the format's whole scale blocks, the
-            longer runs first. A scale that would span ranks is computed from this rank's slice alone: the
-            one for a matrix in nvfp4 and fp8_tensor, and those for down's rows in fp8_channel. So in these
-            formats the weights round differently for each size, and in the others they are the whole layer's.
+            longer runs first. Stored codes and scales are kept. In quantising, a scale that would span ranks
+            is computed from this rank's slice alone: the one for a matrix in nvfp4 and fp8_tensor, and those
+            for down's rows in fp8_channel. So in these formats the weights round differently for each size.
         ep: (rank, size) of a split of the experts, in consecutive runs, the longer runs first.
             `block.experts` holds only this rank's, and its `expert_map` takes the global ids.
+        dense_format: What shared experts and latent projections are quantised to, if they are not yet.
 
     Raises:
         FileNotFoundError: The folder, the model or one of its files cannot be found.
@@ -58,34 +63,44 @@ def load_moe(
     """
     tp, ep = as_split("tp", tp), as_split("ep", ep)
     device = resolve_device("cpu" if device is None else device)
-    input_format = None if input_format == "auto" else input_format
+    check_dense_format(dense_format)
 
     checkpoint = Checkpoint(folder_or_hub_id)
     config = read_config(checkpoint)
-    share = find_share(config, format, tp=tp, ep=ep)
-    reader = LayerReader(checkpoint, config, layer, device, share)
+    reader = LayerReader(checkpoint, config, layer, device, tp=tp, ep=ep)
+    find_share(config, format, tp=tp, ep=ep)  # What it refuses needs no weights, so none is downloaded.
     format = reader.stored_format() if format is None else format
-    check_formats(config, format, input_format, device)
-    router = reader.router(token_dtype(format))
-    weights, expert_map = reader.experts(format), share.expert_map(config.num_experts)
-    return MoEBlock(router, MoE(**weights._asdict(), input_format=input_format, expert_map=expert_map))
+    check_runnable(config, format, input_format, device)
+
+    dtype = token_dtype(format)
+    router = reader.router(dtype)
+    with progress_bar(f"Loading layer {layer}", reader.num_matrices) as advance:
+        experts = reader.moe(format, input_format, advance)
+    dense = dense_format, input_format, dtype
+    return MoEBlock(router, experts, reader.shared(*dense), reader.latent(*dense))
 
 
-def check_formats(config: ModelConfig, format: str, input_format: str | None, device: torch.device) -> None:
-    """Refuses what quantising on loading cannot give. It needs no weights, so it downloads none."""
+def check_runnable(
+    config: ModelConfig, format: str, input_format: str | None, device: torch.device | str
+) -> None:
+    """Refuses experts that no layer can run. It needs no weights, so it downloads none."""
     plan(
         format=format,
-        input_format=input_format,
-        hidden=config.hidden,
+        input_format=None if input_format == AUTO else input_format,
+        hidden=config.expert_hidden,
         intermediate=config.intermediate,
         num_experts=config.num_experts,
         top_k=config.top_k,
+        activation=config.activation,
         num_tokens=1,
         dtype=token_dtype(as_name("format", format)),
         gpu=device,
     )
-    if input_format in STORED_SCALE_FORMATS:
-        raise ValueError(
-            f"input_format is {input_format!r}, which needs calibrated scales, but an unquantised checkpoint "
-            "has none. Choose an input format that computes its own, or none."
-        )
+    if config.scheme.method is None:
+        choose_input_format(input_format, format, None, False, device, "an unquantised checkpoint")
+
+
+def check_formats(config: ModelConfig, format: str, input_format: str | None, device: torch.device) -> None:
+    """Also refuses what `LayerReader.experts` cannot serve, since it gives no input scales."""
+    check_runnable(config, format, input_format, device)
+    choose_input_format(input_format, format, None, False, device, "a layer that is built to be measured")

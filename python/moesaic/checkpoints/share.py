@@ -1,5 +1,7 @@
 """Which part of a layer a rank holds."""
 
+import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -59,14 +61,40 @@ def find_share(config: ModelConfig, format: str | None, *, tp: Split = WHOLE, ep
             f"ep is {tuple(ep)}, but this layer has only {config.num_experts} experts, and every rank needs "
             f"one. Use an ep size of at most {config.num_experts}, and tp for further ranks."
         )
-    step = 1 if format is None else cut_multiple(as_name("format", format))  # A stored format is plain.
+    step = 1 if format is None else cut_multiple(as_name("format", format))
     num_steps = -(-config.intermediate // step)
+    if format == "fp8_block" and tp.size > num_steps:
+        return Share(ep.run_of(config.num_experts), _part_of_block(config.intermediate, step, tp))
     if tp.size > num_steps:
         limit = f"only {num_steps} of {format}'s scale blocks of {step}" if step > 1 else "smaller than that"
         raise ValueError(
             f"tp is {tuple(tp)}, but the intermediate size, {config.intermediate}, is {limit}, so a rank "
             f"would have nothing. Use a tp size of at most {num_steps}, and ep for further ranks."
         )
-    steps = tp.run_of(num_steps)
-    channels = slice(steps.start * step, min(steps.stop * step, config.intermediate))
-    return Share(ep.run_of(config.num_experts), channels)
+    return Share(ep.run_of(config.num_experts), _whole_blocks(config.intermediate, step, tp))
+
+
+def shared_channels(intermediate: int, formats: Iterable[str], *, tp: Split, ep: Split) -> slice | None:
+    """Shared experts are dealt among all the ranks, the last of which may get nothing."""
+    step = math.lcm(*map(cut_multiple, formats))
+    channels = _whole_blocks(intermediate, step, Split(ep.rank * tp.size + tp.rank, ep.size * tp.size))
+    return channels if channels.start < channels.stop else None
+
+
+def _whole_blocks(intermediate: int, step: int, split: Split) -> slice:
+    steps = split.run_of(-(-intermediate // step))
+    return slice(steps.start * step, min(steps.stop * step, intermediate))
+
+
+def _part_of_block(intermediate: int, step: int, tp: Split) -> slice:
+    """With more ranks than blocks, several divide one and each takes its scale, as only block FP8 allows."""
+    blocks = [range(start, min(start + step, intermediate)) for start in range(0, intermediate, step)]
+    ranks = [Split(idx, len(blocks)).run_of(tp.size) for idx in range(len(blocks))]
+    if any(len(run) > len(block) for run, block in zip(ranks, blocks, strict=True)):
+        raise ValueError(
+            f"tp is {tuple(tp)}, but the intermediate size is only {intermediate}, so a rank would have "
+            "nothing. Use a smaller tp size, and ep for further ranks."
+        )
+    block, run = next((block, run) for block, run in zip(blocks, ranks, strict=True) if tp.rank in run)
+    part = Split(tp.rank - run.start, len(run)).run_of(len(block))
+    return slice(block.start + part.start, block.start + part.stop)

@@ -6,14 +6,22 @@ from typing import Annotated
 import typer
 
 from moesaic import __version__
-from moesaic.cli import doctor, measure, plan, tune
+from moesaic.cli import doctor, generate, inspect, measure, plan, tune
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
 
-for command in (measure.run, measure.bench, plan.plan, tune.tune, doctor.doctor):
+for command in (
+    measure.run,
+    measure.bench,
+    plan.plan,
+    tune.tune,
+    inspect.inspect,
+    generate.generate,
+    doctor.doctor,
+):
     app.command()(command)
 
 
@@ -37,7 +45,7 @@ def main() -> None:
         app(prog_name="moesaic")
     except (RuntimeError, MemoryError, TimeoutError) as error:
         _exit(EXIT_FAILED, error)
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, ModuleNotFoundError) as error:
         _exit(EXIT_BAD_INPUT, error)
 
 

@@ -1,0 +1,106 @@
+"""From a stored matrix to the part of it that a layer takes, in the layer's format and on its device."""
+
+from collections.abc import Iterable
+
+import torch
+
+from moesaic._experts import PLAIN_DTYPES, decode, encode
+from moesaic._quantized import QuantizedTensor, cut_multiple
+from moesaic._weights import Matrices
+
+EVERYTHING = slice(None)
+_SCALE_BLOCKS = {"nvfp4": (1, 16), "mxfp4": (1, 32), "mxfp8": (1, 32), "fp8_block": (128, 128)}
+
+
+def cut(name: str, matrix: Matrices, rows: slice = EVERYTHING, columns: slice = EVERYTHING) -> Matrices:
+    """A view of part of [N, K], with its scales. It starts on a scale block's edge, or lies inside one."""
+    if isinstance(matrix, torch.Tensor):
+        return matrix[rows, columns]
+    row_run, column_run = range(matrix.shape[0])[rows], range(matrix.shape[1])[columns]
+    scales = matrix.scales
+    if matrix.format == "fp8_channel":
+        scales = scales[rows]
+    elif matrix.format in _SCALE_BLOCKS:
+        block_rows, block_columns = _SCALE_BLOCKS[matrix.format]
+        scales = scales[_blocks_of(name, row_run, block_rows), _blocks_of(name, column_run, block_columns)]
+    per_byte = matrix.shape[1] // max(matrix.data.shape[1], 1)
+    data = matrix.data[rows, column_run.start // per_byte : column_run.stop // per_byte]
+    return QuantizedTensor(matrix.format, data, scales, matrix.global_scale)
+
+
+def convert(
+    name: str,
+    matrix: Matrices,
+    format: str,
+    device: torch.device,
+    rows: slice = EVERYTHING,
+    columns: slice = EVERYTHING,
+) -> Matrices:
+    """It may still be a view of the file. `name` is what messages call the matrix."""
+    if isinstance(matrix, QuantizedTensor) and matrix.format == format:
+        return cut(name, matrix, rows, columns).to(device)
+    if isinstance(matrix, QuantizedTensor):
+        matrix = decode(matrix.to(device))
+
+    # Whole scale blocks are quantised, so that a share inside one gets the whole layer's scale.
+    step = cut_multiple(format) if format == "fp8_block" else 1
+    (outer_rows, rows), (outer_columns, columns) = (
+        _widened(range(size)[part], step) for size, part in zip(matrix.shape, (rows, columns), strict=True)
+    )
+    values = as_finite(
+        name, matrix[outer_rows, outer_columns], device, PLAIN_DTYPES.get(format, matrix.dtype)
+    )
+    return cut(name, values if format in PLAIN_DTYPES else encode(values, format), rows, columns)
+
+
+def as_finite(name: str, stored: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    converted = stored.to(device, dtype)
+    if all(extreme.isfinite() for extreme in converted.aminmax()):  # Much quicker than testing each.
+        return converted
+    if stored.isfinite().all():
+        raise ValueError(
+            f"{name} reaches {stored.abs().max():g}, which is too large for {dtype}. Choose another format."
+        )
+    raise ValueError(f"{name} holds NaN or infinity. Fetch it again.")
+
+
+def stack(matrices: Iterable[Matrices], count: int) -> Matrices:
+    """Like `stack_experts`, but it holds one matrix at a time besides the result."""
+    stacks: list[torch.Tensor] = []
+    for idx, matrix in enumerate(matrices):
+        members = _members(matrix)
+        stacks = stacks or [member.new_empty(count, *member.shape) for member in members]
+        for stacked, member in zip(stacks, members, strict=True):
+            stacked[idx] = member
+    return stacks[0] if isinstance(matrix, torch.Tensor) else QuantizedTensor(matrix.format, *stacks)
+
+
+def _members(matrix: Matrices) -> list[torch.Tensor]:
+    """In types and shapes that do not depend on how one expert's scales happened to be saved."""
+    if isinstance(matrix, torch.Tensor):
+        return [matrix]
+    scales = matrix.scales
+    if matrix.format.startswith("mx"):
+        scales = scales.view(torch.uint8)
+    elif matrix.format.startswith("fp8"):
+        scales = (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
+        scales = scales.flatten() if matrix.format == "fp8_channel" else scales
+    return [matrix.data, scales, *([] if matrix.global_scale is None else [matrix.global_scale])]
+
+
+def _blocks_of(name: str, run: range, size: int) -> slice:
+    if size == 1:
+        return slice(run.start, run.stop, run.step)
+    first, last = run[0] // size, run[-1] // size
+    if first != last and (run.start % size != 0 or run.step != 1):
+        raise ValueError(
+            f"{name} has scale blocks of {size} that gate and up share, so the two cannot be taken apart. "
+            "Load the model that this one was made from, with a format."
+        )
+    return slice(first, last + 1)
+
+
+def _widened(run: range, step: int) -> tuple[slice, slice]:
+    """The whole steps that cover a run, and the run within those."""
+    start = run.start - run.start % step
+    return slice(start, run.stop + -run.stop % step), slice(run.start - start, run.stop - start)

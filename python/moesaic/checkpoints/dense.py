@@ -1,0 +1,68 @@
+"""A linear layer from a stored module."""
+
+import torch
+
+from moesaic._config import PLAIN_FORMATS
+from moesaic._experts import STORED_SCALE_FORMATS
+from moesaic._linear import Linear
+from moesaic._quantized import QuantizedTensor, cut_multiple
+from moesaic.checkpoints.convert import EVERYTHING, convert
+from moesaic.checkpoints.inputs import AUTO, choose_input_format
+from moesaic.checkpoints.modules import StoredModule
+
+QUANTIZED_FORMATS = ("nvfp4", "mxfp4", "mxfp8", "fp8_block", "fp8_channel", "fp8_tensor")
+
+
+def check_dense_format(dense_format: str | None) -> None:
+    if dense_format is not None and dense_format not in QUANTIZED_FORMATS:
+        raise ValueError(
+            f"dense_format is {dense_format!r}, but must be one of {', '.join(QUANTIZED_FORMATS)}, "
+            "or None to keep 16 bits."
+        )
+
+
+def linear_format(stored: StoredModule, dense_format: str | None, dtype: torch.dtype) -> str:
+    """Quantised weights keep their own."""
+    if isinstance(stored.weights, QuantizedTensor):
+        return stored.weights.format
+    return dense_format or PLAIN_FORMATS[dtype]
+
+
+def beside_experts(stored: StoredModule, input_format: str | None) -> str | None:
+    """A named input format is meant for the experts. It holds for another module only if it is its own."""
+    return input_format if input_format in (AUTO, stored.input_format) else None
+
+
+def _fits(in_features: int, format: str) -> bool:
+    """Whether rows of this length can be quantised. Only block FP8 may end inside a block."""
+    return format == "fp8_block" or in_features % cut_multiple(format) == 0
+
+
+def build_linear(
+    stored: StoredModule,
+    format: str,
+    input_format: str | None,
+    device: torch.device,
+    rows: slice = EVERYTHING,
+    columns: slice = EVERYTHING,
+) -> Linear:
+    own = stored.input_format if stored.kind == format else None
+    has_scale = stored.input_scale is not None
+    chosen = choose_input_format(input_format, format, own, has_scale, device, stored.place)
+    if not _fits(stored.weights.shape[1], format):
+        raise ValueError(
+            f"{stored.place} has rows of {stored.weights.shape[1]}, but {format} needs a multiple of "
+            f"{cut_multiple(format)}. Choose an FP8 format, which takes any."
+        )
+    weight = convert(stored.place, stored.weights, format, device, rows, columns)
+    if isinstance(weight, torch.Tensor) and weight.is_cpu:
+        weight = weight.clone(memory_format=torch.contiguous_format)  # Or the layer would share the file.
+    try:
+        return Linear(
+            weight,
+            bias=None if stored.bias is None else stored.bias[rows],
+            input_format=chosen,
+            input_scale=stored.input_scale if chosen in STORED_SCALE_FORMATS else None,
+        )
+    except ValueError as error:
+        raise ValueError(f"Cannot load {stored.place}: {error}") from error

@@ -1,0 +1,213 @@
+"""Reads a share of a layer's routed experts, checking and converting one matrix at a time."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+import torch
+
+from moesaic._activation import Activation
+from moesaic._config import PLAIN_FORMATS
+from moesaic._experts import STORED_SCALE_FORMATS, ExpertWeights, select_expert
+from moesaic._moe import MoE
+from moesaic._weights import Matrices
+from moesaic.checkpoints.config import ModelConfig
+from moesaic.checkpoints.convert import EVERYTHING, convert, cut, stack
+from moesaic.checkpoints.families import Layout, Matrix
+from moesaic.checkpoints.files import Checkpoint
+from moesaic.checkpoints.inputs import choose_input_format
+from moesaic.checkpoints.modules import StoredModule, find_key, read_module
+from moesaic.checkpoints.share import WHOLE, Share, Split, find_share
+
+
+class ExpertsReader:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        config: ModelConfig,
+        layer: int,
+        device: torch.device,
+        *,
+        tp: Split = WHOLE,
+        ep: Split = WHOLE,
+    ) -> None:
+        """It opens no file yet."""
+        config.check_layer(layer)
+        self._checkpoint = checkpoint
+        self._config = config
+        self._layer = layer
+        self._device = device
+        self._tp, self._ep = tp, ep
+
+    @cached_property
+    def prefix(self) -> str:
+        """Of all the layer's keys."""
+        family = self._config.family
+        prefixes = [prefix.format(layer=self._layer) for prefix in family.prefixes]
+        found = (p for p in prefixes for router in family.routers if find_key(self._checkpoint, p + router))
+        return next(found, prefixes[0])
+
+    def stored_format(self, dtype: torch.dtype | None = None) -> str:
+        """That of all the share's matrices, if a layer can run it. With `dtype`, plain ones become that."""
+        kinds = {stored.kind: stored.place for stored in self.all_stored()}
+        if dtype is not None and all(isinstance(kind, torch.dtype) for kind in kinds):
+            return PLAIN_FORMATS[dtype]
+        if len(kinds) > 1 or torch.float32 in kinds:
+            raise ValueError(
+                f"format is None, which keeps the stored format, but the experts of {self._checkpoint.name} "
+                f"are {' and '.join(sorted(map(str, kinds)))}, and a layer runs one quantised format, BF16 "
+                f'or FP16. Name a format to convert them to, such as "bf16". See {list(kinds.values())[-1]}.'
+            )
+        (kind,) = kinds
+        return kind if isinstance(kind, str) else PLAIN_FORMATS[kind]
+
+    def input_format(self, asked: str | None, format: str, gpu: str | None = None) -> str | None:
+        """What the routed experts' inputs are rounded to, on the reader's device or on a named GPU."""
+        modules = self.all_stored()
+        own = {stored.input_format if stored.kind == format else None for stored in modules}
+        unscaled = [stored.place for stored in modules if stored.input_scale is None]
+        place = unscaled[0] if unscaled else modules[0].place
+        own_format = own.pop() if len(own) == 1 else None
+        return choose_input_format(asked, format, own_format, not unscaled, gpu or self._device, place)
+
+    def moe(self, format: str, input_format: str | None, advance: Callable[[], None] = lambda: None) -> MoE:
+        """The routed experts. `advance` is called once for each of their matrices."""
+        share = self._share(format)
+        input_format = self.input_format(input_format, format)
+        input_scales = self._input_scales() if input_format in STORED_SCALE_FORMATS else None
+        biases = {f"{role}_bias": self._biases(role, share) for role in self._roles}
+        weights = {role: self._stacked(role, format, share, advance) for role in self._roles}
+        try:
+            return MoE(
+                **weights,  # type: ignore[arg-type]
+                **biases,  # type: ignore[arg-type]
+                activation=self._config.activation,
+                input_format=input_format,
+                input_scales=input_scales,
+                expert_map=share.expert_map(self._config.num_experts),
+            )
+        except ValueError as error:
+            raise ValueError(f"Cannot load {self._experts_place(share)}: {error}") from error
+
+    def experts(self, format: str) -> ExpertWeights:
+        """The matrices alone, for a caller that computes plain SwiGLU with them."""
+        if self._config.activation != Activation("swiglu") or self._config.family.has_biases:
+            raise ValueError(
+                f"The experts of {self._checkpoint.name} compute {self._config.activation}, but only plain "
+                "SwiGLU can be measured from a checkpoint. Give its sizes with --shape instead."
+            )
+        share = self._share(format)
+        return ExpertWeights(*(self._stacked(role, format, share, lambda: None) for role in self._roles))
+
+    @property
+    def num_matrices(self) -> int:
+        return len(self._roles) * len(self._expert_ids)
+
+    @property
+    def _roles(self) -> tuple[str, ...]:
+        return ("up", "down") if self._config.activation.kind == "relu2" else ("gate", "up", "down")
+
+    @property
+    def _expert_ids(self) -> range:
+        return self._ep.run_of(self._config.num_experts)
+
+    @cached_property
+    def _layout(self) -> Layout:
+        layouts, expert_idx = self._config.family.layouts, self._expert_ids[0]
+        for layout in layouts:
+            modules = (getattr(layout, role).module.format(expert=expert_idx) for role in self._roles)
+            if any(find_key(self._checkpoint, self.prefix + module) for module in modules):
+                return layout
+        return layouts[0]
+
+    def _share(self, format: str) -> Share:
+        return find_share(self._config, format, tp=self._tp, ep=self._ep)
+
+    def all_stored(self) -> list[StoredModule]:
+        return [stored for role in self._roles for stored in self._stored(role)]
+
+    def _stored(self, role: str) -> Iterator[StoredModule]:
+        """The whole of one matrix, for each of the share's experts."""
+        config, layout = self._config, self._layout
+        matrix: Matrix = getattr(layout, role)
+        num_rows, k = oriented(role, config.intermediate, config.expert_hidden)
+        rows = slice(matrix.part_idx * num_rows, (matrix.part_idx + 1) * num_rows)
+        if layout.is_interleaved:
+            rows = slice(matrix.part_idx, None, matrix.num_parts)
+
+        def read(module: str, *experts: int) -> StoredModule:
+            return read_module(
+                self._checkpoint,
+                config.scheme,
+                self.prefix + module,
+                [*experts, matrix.num_parts * num_rows, k],
+                is_transposed=layout.is_transposed,
+                needs_bias=config.family.has_biases,
+            )
+
+        stacked = None if matrix.is_per_expert else read(matrix.module, config.num_experts)
+        for idx in self._expert_ids:
+            stored = read(matrix.module.format(expert=idx)) if stacked is None else _select(stacked, idx)
+            if matrix.num_parts > 1:
+                bias = None if stored.bias is None else stored.bias[rows]
+                stored = stored._replace(weights=cut(stored.place, stored.weights, rows), bias=bias)
+            yield stored._replace(place=f"Expert {idx} of {stored.place}")
+
+    def _stacked(self, role: str, format: str, share: Share, advance: Callable[[], None]) -> Matrices:
+        def converted() -> Iterator[Matrices]:
+            for stored in self._stored(role):
+                yield convert(stored.place, stored.weights, format, self._device, *cuts(role, share.channels))
+                advance()
+
+        stacked = stack(converted(), len(share.experts))
+        self._checkpoint.release()
+        return stacked
+
+    def _biases(self, role: str, share: Share) -> torch.Tensor | None:
+        modules = list(self._stored(role))
+        biases = [stored.bias.float() for stored in modules if stored.bias is not None]
+        if not biases or (role == "down" and self._tp.rank > 0):
+            return None
+        if len(biases) < len(modules):
+            place = next(stored.place for stored in modules if stored.bias is None)
+            raise ValueError(f"{place} has no bias, but other experts do. Use a whole checkpoint.")
+        return torch.stack(biases)[:, cuts(role, share.channels)[0]]
+
+    def _input_scales(self) -> tuple[torch.Tensor, torch.Tensor]:
+        scales = {role: torch.stack(list(map(_input_scale, self._stored(role)))) for role in self._roles}
+        first = torch.maximum(scales["up"], scales.get("gate", scales["up"]))  # The two see the same tokens.
+        # One scale lets the layer round each token once. Ranks must agree on that, and see only their own.
+        is_common = self._ep.size == 1 and bool((first == first[0]).all())
+        return first[0] if is_common else first, scales["down"]
+
+    def _experts_place(self, share: Share) -> str:
+        start = f"{self.prefix}{self._layout.up.module.partition('.')[0]}"
+        files = sorted({file for key, file in self._checkpoint.shard_names.items() if key.startswith(start)})
+        counting = f", counted from expert {share.experts.start}" if share.experts.start else ""
+        return f"the experts of {self.prefix[:-1]} in {', '.join(files)} of {self._checkpoint.name}{counting}"
+
+
+def oriented(role: str, intermediate: int, hidden: int) -> tuple[int, int]:
+    """N and K."""
+    return (hidden, intermediate) if role == "down" else (intermediate, hidden)
+
+
+def cuts(role: str, channels: slice) -> tuple[slice, slice]:
+    """Rows and columns."""
+    return (EVERYTHING, channels) if role == "down" else (channels, EVERYTHING)
+
+
+def _select(stacked: StoredModule, expert_idx: int) -> StoredModule:
+    return stacked._replace(
+        weights=select_expert(stacked.weights, expert_idx),
+        input_scale=None if stacked.input_scale is None else stacked.input_scale[expert_idx],
+        bias=None if stacked.bias is None else stacked.bias[expert_idx],
+    )
+
+
+def _input_scale(stored: StoredModule) -> torch.Tensor:
+    if stored.input_scale is None or not 0 < stored.input_scale < torch.inf:
+        raise ValueError(
+            f"{stored.place} has the input scale {stored.input_scale}, but needs a positive and finite one. "
+            "Calibration may never have reached it. Pass input_format=None to keep 16-bit inputs."
+        )
+    return stored.input_scale

@@ -1,0 +1,69 @@
+"""A checkpoint's tensors without their values, so that none need be downloaded."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from moesaic.checkpoints.files import Checkpoint
+
+_REQUESTS_AT_ONCE = 8
+_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+}
+
+
+class Outline(Checkpoint):
+    """From the hub it fetches only the files' headers, and its tensors then have no memory of their own."""
+
+    def open_all(self) -> None:
+        """Several at a time, since a large model has hundreds of files."""
+        a_key_of = {shard_name: key for key, shard_name in self.shard_names.items()}
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            list(pool.map(self.tensor, a_key_of.values()))
+
+    def _open(self, shard_name: str) -> Any:
+        return _HubHeader(self.name, shard_name) if self._folder is None else super()._open(shard_name)
+
+
+class _HubHeader:
+    """Stands in for an open safetensors file."""
+
+    def __init__(self, hub_id: str, file_name: str) -> None:
+        import huggingface_hub  # Slow to import, and a folder does not need it.
+        from huggingface_hub.errors import SafetensorsParsingError
+
+        self._place = f"{file_name} of {hub_id}"
+        try:
+            self._tensors = huggingface_hub.parse_safetensors_file_metadata(hub_id, file_name).tensors
+        except SafetensorsParsingError as error:
+            raise ValueError(f"Cannot read the header of {self._place}: {error}") from error
+        except Exception as error:  # Each release of the client has its own library for HTTP.
+            raise FileNotFoundError(
+                f"The header of {self._place} could not be had from the hub ({error}). "
+                "Check the connection, or download the model and give its folder."
+            ) from error
+
+    def keys(self) -> list[str]:
+        return list(self._tensors)
+
+    def get_tensor(self, key: str) -> torch.Tensor:
+        if (info := self._tensors.get(key)) is None:
+            raise ValueError(f"{self._place} has no tensor {key}, though the index says so.")
+        if info.dtype not in _DTYPES:
+            raise ValueError(
+                f"{key} in {self._place} is {info.dtype}, but must be one of {', '.join(_DTYPES)}."
+            )
+        return torch.empty((), dtype=_DTYPES[info.dtype], device="cpu").expand(info.shape)

@@ -1,0 +1,209 @@
+"""What a checkpoint's config says about its quantisation.
+
+A module's tensors say best what format it is in, so the lists of modules that were left out are not read.
+The config rules out what we would misread, settles between formats whose tensors look alike, and alone
+knows what the inputs are rounded to.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from moesaic._json import Fields
+from moesaic.checkpoints.files import Checkpoint
+
+_MODELOPT_FILE = "hf_quant_config.json"
+_BLOCK = [128, 128]
+
+
+class Formats(NamedTuple):
+    weights: str
+    inputs: str | None
+
+
+@dataclass(frozen=True)
+class Scheme:
+    method: str | None  # None in a checkpoint that is not quantised.
+    source: str
+    by_name: dict[str, Formats] = field(default_factory=dict)  # A name also covers the modules inside it.
+    by_pattern: Sequence[tuple[re.Pattern[str], Formats]] = ()
+    defaults: Sequence[Formats] = ()
+
+    def formats_of(self, module: str, possible: Sequence[str]) -> Formats | None:
+        """Of a module whose tensors fit these weight formats, or None if the config allows none of them."""
+        if found := next((formats for formats in self._claims(module) if formats.weights in possible), None):
+            return found
+        # The config may name the module as transformers does, and the file as the model's makers did.
+        others = {*self.by_name.values(), *(formats for _, formats in self.by_pattern)}
+        for weights in possible:
+            if inputs := {formats.inputs for formats in others if formats.weights == weights}:
+                return Formats(weights, inputs.pop() if len(inputs) == 1 else None)
+        return None
+
+    def _claims(self, module: str) -> Iterator[Formats]:
+        """The narrowest first."""
+        name = module
+        while name:
+            if name in self.by_name:
+                yield self.by_name[name]
+            name = name.rpartition(".")[0]
+        yield from (formats for pattern, formats in self.by_pattern if pattern.match(module))
+        yield from self.defaults
+
+
+def read_scheme(checkpoint: Checkpoint) -> Scheme:
+    config = checkpoint.config
+    holder = config if config.has("quantization_config") else config.section("text_config")
+    fields = holder.section("quantization_config")
+    method = fields.name("quant_method")
+    if method.startswith("modelopt") or (
+        not method and (fields.has("quant_algo") or fields.has("quantization"))
+    ):
+        return _read_modelopt(fields)
+    if not fields.values:
+        if checkpoint.has_file(_MODELOPT_FILE):
+            return _read_modelopt(checkpoint.read_fields(_MODELOPT_FILE))
+        # OpenAI's own config of gpt-oss names neither the model nor its format.
+        return Scheme(None, config.source) if config.has("model_type") else _read_mxfp4(config)
+    if method in ("compressed-tensors", "compressed_tensors"):
+        return _read_compressed_tensors(fields)
+    if method == "fp8":
+        return _read_fp8(fields, config)
+    if method == "mxfp4":
+        return _read_mxfp4(fields)
+    raise fields.refusal(
+        "quant_method",
+        "modelopt, compressed-tensors, fp8 or mxfp4. "
+        "Load the model that this one was made from, with a format",
+    )
+
+
+def _read_mxfp4(fields: Fields) -> Scheme:
+    return Scheme("mxfp4", fields.source, defaults=[Formats("mxfp4", None)])
+
+
+_MODELOPT_ALGORITHMS = {
+    "nvfp4": Formats("nvfp4", "nvfp4"),
+    "w4a16_nvfp4": Formats("nvfp4", None),
+    "fp8": Formats("fp8_tensor", "fp8_tensor"),
+    "fp8_per_channel_per_token": Formats("fp8_channel", "fp8_channel"),
+    "fp8_pb_wo": Formats("fp8_block", None),
+    "mxfp8": Formats("mxfp8", "mxfp8"),
+}
+_GROUP_SIZES = {"nvfp4": 16, "mxfp8": 32, "fp8_block": 128}
+
+
+def _read_modelopt(fields: Fields) -> Scheme:
+    fields = fields.section("quantization") if fields.has("quantization") else fields
+    if fields.name("quant_algo") == "mixed_precision":
+        return Scheme("modelopt", fields.source, _modelopt_layers(fields))
+    if "quant_algo" in fields.values and not fields.has("quant_algo"):  # Only the KV cache is quantised.
+        return Scheme(None, fields.source)
+    return Scheme("modelopt", fields.source, defaults=[_modelopt_formats(fields)])
+
+
+def _modelopt_layers(fields: Fields) -> dict[str, Formats]:
+    layers = fields.section("quantized_layers")
+    return {name: _modelopt_formats(layers.section(name)) for name in layers.values}
+
+
+def _modelopt_formats(fields: Fields, key: str = "quant_algo") -> Formats:
+    if (formats := _MODELOPT_ALGORITHMS.get(fields.name(key))) is None:
+        raise fields.refusal(key, f"one of {', '.join(_MODELOPT_ALGORITHMS).upper()}")
+    if (size := _GROUP_SIZES.get(formats.weights)) and fields.size("group_size", default=size) != size:
+        raise fields.refusal("group_size", f"{size} for {formats.weights}")
+    return formats
+
+
+def _read_fp8(fields: Fields, config: Fields) -> Scheme:
+    if fields.name("fmt", "e4m3") not in ("e4m3", "float8_e4m3fn"):
+        raise fields.refusal("fmt", "'e4m3'")
+    if (activations := fields.name("activation_scheme", "dynamic")) not in ("dynamic", "static"):
+        raise fields.refusal("activation_scheme", "'dynamic' or 'static'")
+    if fields.optional("weight_block_size", _BLOCK) != _BLOCK:
+        raise fields.refusal("weight_block_size", str(_BLOCK))
+
+    block_inputs = "fp8_block_ue8m0" if fields.name("scale_fmt") == "ue8m0" else "fp8_block"
+    is_static = activations == "static"
+    defaults = [Formats("fp8_block", "fp8_tensor" if is_static else block_inputs)]
+    if not fields.has("weight_block_size"):
+        defaults.insert(0, Formats("fp8_tensor", "fp8_tensor" if is_static else "fp8_channel"))
+    if "fp4" in (config.name("expert_dtype"), fields.name("expert_dtype")):  # DeepSeek-V4.
+        defaults.append(Formats("mxfp4", block_inputs))
+    for holder in (fields, config):  # NVIDIA's release of it.
+        if holder.has("moe_quant_algo"):
+            defaults.append(_modelopt_formats(holder, "moe_quant_algo"))
+    return Scheme("fp8", fields.source, _modelopt_layers(fields), defaults=defaults)
+
+
+# By `num_bits`, `strategy` and `group_size`.
+_Arguments = tuple[int, str, int]
+_MICROSCALED = {(4, "tensor_group", 16): "nvfp4", (4, "group", 32): "mxfp4", (8, "group", 32): "mxfp8"}
+_CT_WEIGHTS: dict[_Arguments, str] = _MICROSCALED | {
+    (8, "tensor", 0): "fp8_tensor",
+    (8, "channel", 0): "fp8_channel",
+    (8, "block", 0): "fp8_block",
+}
+_CT_INPUTS: dict[_Arguments, str] = _MICROSCALED | {
+    (8, "tensor", 0): "fp8_tensor",
+    (8, "token", 0): "fp8_channel",
+    (8, "group", 128): "fp8_block",
+}
+
+
+def _read_compressed_tensors(fields: Fields) -> Scheme:
+    if fields.section("transform_config").values:
+        raise fields.refusal("transform_config", "empty, since the layers do not rotate their inputs")
+    if (sparsity := fields.section("sparsity_config")).name("format", "dense") != "dense":
+        raise sparsity.refusal("format", "'dense'")
+
+    by_name, by_pattern, defaults = {}, [], []
+    groups = fields.section("config_groups")
+    for group in map(groups.section, groups.values):
+        if not group.has("weights"):  # Attention's queries, or the KV cache.
+            continue
+        formats = Formats(_ct_format(group, "weights", _CT_WEIGHTS), _ct_inputs(group))
+        for target in group.names("targets") or ["Linear"]:
+            if target.startswith("re:"):
+                by_pattern.append((_compile(group, target.removeprefix("re:")), formats))
+            elif target.isidentifier() and target[0].isupper():  # A class.
+                defaults.append(formats)
+            else:
+                by_name[target] = formats
+    return Scheme("compressed-tensors", fields.source, by_name, by_pattern, defaults)
+
+
+def _ct_inputs(group: Fields) -> str | None:
+    if not group.has("input_activations"):
+        return None
+    format = _ct_format(group, "input_activations", _CT_INPUTS)
+    # One scale for a whole batch would make a token depend on the others, so each gets its own.
+    is_dynamic = group.section("input_activations").values.get("dynamic") is True
+    return "fp8_channel" if format == "fp8_tensor" and is_dynamic else format
+
+
+def _ct_format(group: Fields, key: str, formats: dict[_Arguments, str]) -> str:
+    fields = group.section(key)
+    if fields.name("type", "int") != "float":
+        raise fields.refusal("type", "'float'. Load the model that this one was made from, with a format")
+    if not fields.optional("symmetric", True):
+        raise fields.refusal("symmetric", "true")
+    if fields.optional("block_structure", _BLOCK) != _BLOCK:
+        raise fields.refusal("block_structure", str(_BLOCK))
+    num_bits, strategy = fields.size("num_bits", default=8), fields.name("strategy", "tensor")
+    group_size = fields.size("group_size") if "group" in strategy else 0
+    if (num_bits, strategy, group_size) not in formats:
+        raise group.refusal(
+            key,
+            f"NVFP4, MXFP4, MXFP8 or FP8, which {num_bits} bits by {strategy!r}"
+            f"{f' of {group_size}' if group_size else ''} are not",
+        )
+    return formats[num_bits, strategy, group_size]
+
+
+def _compile(group: Fields, pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise group.refusal("targets", f"names and valid regular expressions ({error})") from error

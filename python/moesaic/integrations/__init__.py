@@ -1,0 +1,1 @@
+"""moesaic inside the programs that serve models."""

@@ -1,0 +1,56 @@
+"""moesaic in transformers models. Importing this registers `experts_implementation="moesaic"`.
+
+transformers takes seconds to import and is optional, so only the modules that are imported late use it.
+"""
+
+import importlib.util
+import os
+from typing import Any
+
+import torch
+
+from moesaic.integrations.transformers._registration import register_when_imported
+
+__all__ = ["from_pretrained"]
+
+register_when_imported()
+
+
+def from_pretrained(
+    name: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    dense_format: str | None = None,
+    input_format: str | None = "auto",
+    device: torch.device | str | None = None,
+) -> Any:
+    """Returns transformers' causal language model, with our expert and linear layers, for inference.
+
+    The weights are read a layer at a time, and quantised ones are never expanded.
+
+    Args:
+        name: A folder with config.json and safetensors files, or a name such as "Qwen/Qwen3-30B-A3B".
+        format: What the routed experts are converted to: a quantised format, "bf16" or "fp16". In a model
+            without experts, the linear layers but the output head. None keeps the stored one.
+        dense_format: What the linear layers that would stay in 16 bits are quantised to, the output head
+            among them. Routers never are.
+        input_format: What those that `format` covers round their inputs to. "auto" is the checkpoint's own
+            where the device has tensor cores for it, and otherwise None.
+        device: Default: the CPU.
+
+    Raises:
+        FileNotFoundError: The folder, the model or one of its files cannot be found.
+        ValueError: The checkpoint is damaged, or it or an argument asks for what the layers cannot do.
+    """
+    require_transformers()
+    from moesaic.integrations.transformers._loading import load_model
+
+    return load_model(name, format, dense_format, input_format, device)
+
+
+def require_transformers() -> None:
+    if importlib.util.find_spec("transformers") is None:
+        raise ModuleNotFoundError(
+            "Whole models need transformers. Install it with `pip install 'transformers>=5.17'`.",
+            name="transformers",
+        )

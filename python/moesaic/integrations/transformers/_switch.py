@@ -1,0 +1,142 @@
+"""`experts_implementation="moesaic"`: transformers keeps its 16-bit experts, and we run a packed copy."""
+
+import inspect
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.compiler import is_compiling
+
+from moesaic._activation import Activation
+from moesaic._config import PLAIN_FORMATS
+from moesaic._experts import activate
+from moesaic._moe import MoE
+from moesaic._plan import supports
+
+_COPY = "_moesaic_copy"  # In the module's own dictionary, so no child of it, and no part of its state.
+
+
+class _Copy(NamedTuple):
+    moe: MoE | None  # None where the module's own code runs.
+    sources: list[tuple[Any, ...]]  # What told the weights from any others, when they were packed.
+
+
+def experts_forward(
+    experts: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+) -> torch.Tensor:
+    if experts.training and torch.is_grad_enabled():
+        raise RuntimeError(
+            'experts_implementation="moesaic" computes no gradients, but the model is in training mode. '
+            'Call model.eval(), or model.set_experts_implementation("grouped_mm") to train.'
+        )
+    # A trace cannot compare addresses, so it takes the copy as the last eager call left it.
+    copy = getattr(experts, _COPY, None) if is_compiling() else None
+    moe = (copy or _fresh_copy(experts, top_k_index.shape[-1])).moe
+    if moe is None:
+        own_forward = inspect.unwrap(type(experts).forward)
+        y: torch.Tensor = own_forward(experts, hidden_states, top_k_index, top_k_weights)
+    else:
+        y = moe(hidden_states.to(experts.down_proj.dtype), top_k_index, top_k_weights)
+    return y.to(hidden_states.dtype)
+
+
+def _fresh_copy(experts: Any, top_k: int) -> _Copy:
+    if is_compiling():
+        outside_trace: _Copy = torch.compiler.disable(_fresh_copy)(experts, top_k)
+        return outside_trace
+    sources = [_identity(parameter) for parameter in experts._parameters.values() if parameter is not None]
+    copy: _Copy | None = vars(experts).get(_COPY)
+    if copy is None or copy.sources != sources:
+        copy = vars(experts)[_COPY] = _Copy(_pack(experts, top_k, copy and copy.moe), sources)
+    return copy
+
+
+def _identity(parameter: torch.Tensor) -> tuple[Any, ...]:
+    version = None if parameter.is_inference() else parameter._version
+    return id(parameter), parameter.data_ptr(), version, parameter.dtype
+
+
+def _pack(experts: Any, top_k: int, earlier: MoE | None) -> MoE | None:
+    activation = _find_activation(experts)
+    if activation is None or (reason := _why_not(experts, activation, top_k)):
+        reason = "Its activation is none that moesaic has." if activation is None else reason
+        warnings.warn(f"{type(experts).__name__} runs its own code, not moesaic's. {reason}", stacklevel=1)
+        return None
+    weights = _weights(experts)
+    if earlier is not None and _can_hold(earlier, weights["up"]):
+        earlier.load_weights(**weights)  # In place, for the graphs that hold it.
+        return earlier
+    try:
+        return MoE(**weights, activation=activation)
+    except torch.OutOfMemoryError as error:
+        raise torch.OutOfMemoryError(
+            'experts_implementation="moesaic" holds the experts twice, and memory ran out. '
+            "Load the model with moesaic.from_pretrained, which holds them once."
+        ) from error
+
+
+def _can_hold(moe: MoE, up: torch.Tensor) -> bool:
+    held = moe.num_experts, moe.intermediate, moe.hidden, moe.format, moe.packed.device
+    return held == (*up.shape, PLAIN_FORMATS[up.dtype], up.device)
+
+
+def _why_not(experts: Any, activation: Activation, top_k: int) -> str | None:
+    down = experts.down_proj
+    if down.dtype not in PLAIN_FORMATS:
+        return f"Its weights are {down.dtype}. Load the model with dtype=torch.bfloat16."
+    if type(down.data) is not torch.Tensor or down.device.type not in ("cpu", "cuda"):
+        return "Its weights are not plain tensors on a CPU or a CUDA GPU."
+    if getattr(experts, "has_post_expert_norm", False):
+        return "It normalises each expert's output."
+    num_experts, intermediate, hidden = _weights(experts)["up"].shape
+    sizes = {"hidden": hidden, "intermediate": intermediate, "num_experts": num_experts, "top_k": top_k}
+    types = {"format": PLAIN_FORMATS[down.dtype], "dtype": down.dtype}
+    return supports(**sizes, **types, activation=activation, num_tokens=1, gpu=down.device)[1]
+
+
+def _weights(experts: Any) -> dict[str, Any]:
+    """Views, under the names that `MoE` gives them."""
+    first = "gate_up_proj" if experts.has_gate else "up_proj"
+    up, down = getattr(experts, first), experts.down_proj
+    weights = {"up": up.mT, "down": down.mT} if experts.is_transposed else {"up": up, "down": down}
+    if experts.has_bias:
+        weights |= {"up_bias": getattr(experts, f"{first}_bias"), "down_bias": experts.down_proj_bias}
+    if experts.has_gate:
+        for suffix in ("", "_bias") if experts.has_bias else ("",):
+            weights[f"gate{suffix}"], weights[f"up{suffix}"] = _halves(experts, weights[f"up{suffix}"])
+    return weights
+
+
+def _halves(experts: Any, gate_up: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return gate_up.chunk(2, dim=1) if experts.is_concatenated else (gate_up[:, ::2], gate_up[:, 1::2])
+
+
+def _find_activation(experts: Any) -> Activation | None:
+    """A module's activation is code, so it is tried on values that reach beyond any clamp."""
+    magnitudes = torch.logspace(-2, 4, 24, dtype=torch.float32, device=experts.down_proj.device)
+    values = torch.cat([magnitudes, -magnitudes])
+    probe = torch.cartesian_prod(values, values)
+    gate, up = _halves(experts, probe) if experts.has_gate else (None, probe)
+    try:
+        found = experts._apply_gate(probe.clone()) if experts.has_gate else experts.act_fn(probe.clone())
+    except RuntimeError:  # It has parameters of its own.
+        return None
+    for activation in _candidates(experts):
+        expected = activate(activation, gate, up)
+        if found.shape == expected.shape and torch.allclose(found.float(), expected, rtol=1e-4, atol=1e-5):
+            return activation
+    return None
+
+
+def _candidates(experts: Any) -> Iterator[Activation]:
+    def setting(name: str) -> float | None:
+        value = getattr(experts, name, getattr(experts, f"swiglu_{name}", None))
+        return value if isinstance(value, int | float) else None
+
+    if not experts.has_gate:
+        yield Activation("relu2")
+        return
+    for kind in ("swiglu", "swiglu_step", "geglu", "geglu_tanh"):
+        yield Activation(kind, limit=setting("limit"))
+    yield Activation("swiglu_oai", limit=setting("limit"), alpha=setting("alpha"))

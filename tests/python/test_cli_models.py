@@ -1,0 +1,105 @@
+"""`moesaic inspect` and `moesaic generate`."""
+
+import json
+import re
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+import tokenizers
+import torch
+import transformers
+from huggingface_hub.errors import LocalEntryNotFoundError
+
+import moesaic as ms
+from tiny_models import family, save
+
+MIXED = Path(__file__).parents[1] / "data/checkpoints/modelopt_mixed"
+
+
+def layers(moesaic, model):
+    outcome = moesaic("inspect", model, "--gpu", "rtx-5090", "--json", "-")
+    assert outcome.status == 0, outcome.err
+    return {layer.pop("kind"): layer for layer in json.loads(outcome.out)["layers"]}
+
+
+def test_inspect_gives_each_kinds_format_and_bytes(moesaic):
+    found = layers(moesaic, MIXED)
+    expert_bytes = 3 * (64 * 32 // 2 + 64 * 32 // 16 + 4 + 4)  # Codes, scales, global and input scale.
+    assert found["routed experts"] == {
+        "format": "nvfp4",
+        "input_format": "nvfp4",
+        "is_ours": True,
+        "refusal": None,
+        "stored_bytes": 4 * expert_bytes,
+        "bytes_per_token": 2 * expert_bytes,
+    }
+    assert found["attention and Mamba"]["format"] == "fp8_tensor"
+    assert found["embeddings"]["bytes_per_token"] == 64 * 4
+
+    outcome = moesaic("inspect", MIXED, "--gpu", "h100")
+    assert outcome.status == 0
+    assert re.search(r"^routed experts +nvfp4 +16-bit +moesaic +13\.9 kB +7\.0 kB +\d+%$", outcome.out, re.M)
+
+
+def test_inspect_counts_a_tied_head_once_and_reads_it_whole(moesaic, tmp_path):
+    found = layers(moesaic, save(family("llama", intermediate_size=96, tie_word_embeddings=True), tmp_path))
+    assert (found["output head"]["stored_bytes"], found["output head"]["bytes_per_token"]) == (0, 32 * 64 * 2)
+    assert found["dense MLPs"]["bytes_per_token"] == 2 * 3 * 96 * 64 * 2
+
+
+def test_inspect_downloads_no_weights(moesaic, monkeypatch):
+    def download(repo_id, filename):
+        assert filename.endswith(".json")
+        if not (MIXED / filename).exists():
+            raise LocalEntryNotFoundError(filename)
+        return MIXED / filename
+
+    def header(repo_id, filename):
+        content = (MIXED / filename).read_bytes()
+        entries = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        entries.pop("__metadata__", None)
+        return SimpleNamespace(tensors={key: SimpleNamespace(**entry) for key, entry in entries.items()})
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", header)
+    assert layers(moesaic, "owner/model") == layers(moesaic, MIXED)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Its tokens are the numbers from 0 to 31, and its chat template puts 30 and 31 around a message."""
+    folder = save(family("qwen3_moe"), tmp_path_factory.mktemp("model"))
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(idx): idx for idx in range(32)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    template = "30 {{ messages[0].content }} 31"
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(
+        folder
+    )
+    return folder
+
+
+@pytest.mark.parametrize(("flags", "prompt"), [([], [30, 4, 7, 31]), (["--raw"], [4, 7])])
+def test_generate_streams_the_models_greedy_text(moesaic, folder, flags, prompt, device):
+    formats = "--format", "mxfp4", "--dense-format", "nvfp4", "--input-format", "mxfp8"
+    outcome = moesaic("generate", folder, "4 7", *formats, "--max-tokens", 6, "--device", device, *flags)
+    model = ms.from_pretrained(folder, "mxfp4", dense_format="nvfp4", input_format="mxfp8", device=device)
+    expected = model.generate(torch.tensor([prompt], device=device), max_new_tokens=6)[0, len(prompt) :]
+    assert (outcome.status, list(map(int, outcome.out.split()))) == (0, expected.tolist())
+    assert re.search(rf"{len(prompt)} tokens of prompt in .* then 6 at [\d.]+ tokens a second", outcome.err)
+
+
+def test_generate_names_what_is_wrong(moesaic, folder, monkeypatch):
+    def refusal(*arguments):
+        outcome = moesaic("generate", *arguments)
+        assert (outcome.status, outcome.out) == (2, "")
+        return outcome.err
+
+    assert "has no tokenizer.json" in refusal(MIXED, "1")
+    assert "makes no tokens" in refusal(folder, "", "--raw")
+    assert "int4" in refusal(folder, "1", "--format", "int4")
+    assert "--max-tokens" in refusal(folder, "1", "--max-tokens", 0)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert "pip install" in refusal(folder, "1")
