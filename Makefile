@@ -3,6 +3,7 @@
 # make doctor     tests every engine of this machine, and prints a report for a bug
 # make test       runs the C++ and the Python tests
 # make test-arm   compiles the host code for aarch64, and runs its C++ tests under qemu; ARGS go to ctest
+# make test-vllm  installs vLLM (9 GB) in build/vllm, and tests the plugin in its engine; ARGS go to pytest
 # make lint       runs clang-format, clang-tidy, ruff and mypy
 # make lint-sass  checks the machine code of a build with MOESAIC_CUDA_ARCHITECTURES=all
 # make wheel      puts one wheel for all three GPU architectures in dist/
@@ -22,6 +23,7 @@ VENV := .venv
 BUILD := build/make
 ARM_BUILD := build/arm
 WHEEL_BUILD := build/wheel
+VLLM_BUILD := build/vllm
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -34,7 +36,7 @@ STAMP := $(VENV)/.built-$(shell printf %s '$(MOESAIC_CUDA_ARCHITECTURES) $(MOESA
 WITH_TESTS := $(STAMP)-tests-ON
 PACKAGE := $(or $(wildcard $(WITH_TESTS)),$(STAMP)-tests-OFF)
 
-.PHONY: run bench doctor test test-arm lint lint-sass wheel clean
+.PHONY: run bench doctor test test-arm test-vllm lint lint-sass wheel clean
 .NOTPARALLEL:
 
 run bench doctor: $(PACKAGE)
@@ -53,6 +55,16 @@ test-arm: $(VENV)/.tools
 	$(BIN)/cmake --build $(ARM_BUILD)
 	OMP_WAIT_POLICY=passive $(BIN)/ctest --test-dir $(ARM_BUILD) --output-on-failure --no-tests=error \
 	  --parallel $$(nproc) $(ARGS)
+
+# vLLM pins torch and tvm-ffi, so it has an environment of its own. The wheel reuses the package's build.
+# Bytecode is kept whatever the caller prefers, since it halves the time that each process takes to import vLLM.
+test-vllm: $(PACKAGE) $(VLLM_BUILD)/venv/pyvenv.cfg
+	rm -rf $(VLLM_BUILD)/wheel
+	$(BIN)/python -m pip wheel --disable-pip-version-check --no-deps --no-build-isolation \
+	  --wheel-dir $(VLLM_BUILD)/wheel . --config-settings=build-dir=$(BUILD)
+	$(BIN)/uv pip install --quiet --python $(VLLM_BUILD)/venv --reinstall-package moesaic \
+	  "$$(echo $(VLLM_BUILD)/wheel/*.whl)[vllm]" pytest
+	PYTHONDONTWRITEBYTECODE= $(VLLM_BUILD)/venv/bin/python -m pytest tests/vllm $(ARGS)
 
 lint: $(WITH_TESTS) $(VENV)/.extra-lint
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
@@ -78,7 +90,7 @@ wheel: $(VENV)/.wheel-tools
 	mv $(WHEEL_BUILD)/tagged/*.whl dist
 
 clean:
-	rm -rf $(VENV) $(BUILD) $(ARM_BUILD) $(WHEEL_BUILD) dist
+	rm -rf $(VENV) $(BUILD) $(ARM_BUILD) $(WHEEL_BUILD) $(VLLM_BUILD) dist
 
 $(VENV)/.tools:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
@@ -103,6 +115,11 @@ $(VENV)/.extra-%: $(VENV)/.requirements
 	$(call requirements,["project"]["optional-dependencies"]["$*"]) > $@.txt
 	$(PIP_INSTALL) --requirement $@.txt
 	@touch $@
+
+# uv, because pip takes minutes over vLLM's two hundred packages.
+$(VLLM_BUILD)/venv/pyvenv.cfg: $(VENV)/.tools
+	$(PIP_INSTALL) uv
+	$(BIN)/uv venv --clear --python $(BIN)/python $(@D)
 
 # A wheel is built without torch.
 $(VENV)/.wheel-tools: pyproject.toml $(VENV)/.tools

@@ -1,0 +1,193 @@
+"""What vLLM's own quantisation methods load: which format, and under which names.
+
+Such a method is a layer's `source`. It makes the parameters and vLLM fills them, shard by shard. We read them
+before it could merge any scales. Sources are known by their exact class, since a subclass may mean anything.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from vllm.model_executor.layers.quantization.utils import quant_utils as keys
+
+from moesaic._config import PLAIN_FORMATS
+from moesaic._quantized import QuantizedTensor
+from moesaic._weights import Matrices
+
+FP8_FORMATS = ("fp8_block", "fp8_channel", "fp8_tensor")
+FP8_BLOCK = 128
+
+# Asking one of these for a layer's method a second time does no harm.
+KNOWN_CONFIGS = (
+    "NoneType",
+    "CompressedTensorsConfig",
+    "DeepseekV4FP8Config",
+    "Fp8Config",
+    "GptOssMxfp4Config",
+    "ModelOptFp8Config",
+    "ModelOptMixedPrecisionConfig",
+    "ModelOptMxFp8Config",
+    "ModelOptNvFp4Config",
+    "Mxfp4Config",
+)
+
+
+class Scheme(NamedTuple):
+    """An expert layer has each parameter twice, with w13_ and w2_ before its name."""
+
+    format: str
+    input_format: str | None = None  # The checkpoint's own.
+    data: str = "weight"
+    scales: str = "weight_scale"
+    global_scale: str | None = None
+    input_scale: str | None = None
+    has_reciprocals: bool = False  # Whether the last two divide on decoding.
+
+    @property
+    def is_plain(self) -> bool:
+        return self.format in PLAIN_FORMATS.values()
+
+    def matrices(
+        self, layer: Any, prefix: str = "", rows: slice = slice(None), part: slice = slice(None)
+    ) -> Matrices:
+        """Views. `rows` cuts what there is one of for each row, and `part` what each fused matrix has."""
+        data: torch.Tensor = getattr(layer, prefix + self.data).data[..., rows, :]
+        if self.is_plain:
+            return data
+        scales = getattr(layer, prefix + self.scales).data
+        if self.format == "fp8_tensor":
+            return QuantizedTensor(self.format, data, scales[..., part])
+        if self.format == "fp8_block" and rows.stop is not None:
+            rows = slice(rows.start // FP8_BLOCK, rows.stop // FP8_BLOCK)
+        scales = scales[:, rows] if data.dim() == 3 else scales[rows]
+        if self.global_scale is None:
+            return QuantizedTensor(self.format, data, scales)
+        global_scales = self._multipliers(layer, prefix + self.global_scale)
+        return QuantizedTensor(self.format, data, scales, global_scales[..., part])
+
+    def input_scales(self, layer: Any, prefix: str = "") -> torch.Tensor:
+        """Checked here, since callers merge them, which would hide a bad one or its place."""
+        name = f"{prefix}{self.input_scale}"
+        scales = self._multipliers(layer, name)
+        if places := (~(scales.isfinite() & (scales > 0))).nonzero().tolist():
+            value = getattr(layer, name).data[tuple(places[0])].item()
+            raise ValueError(
+                f"{name} of {'local expert' if prefix else 'part'} {places[0][0]} is "
+                f"{'missing or NaN' if math.isnan(value) else value}, but must be positive and finite. "
+                "MOESAIC_VLLM_INPUT_FORMAT=none needs no input scales."
+            )
+        return scales
+
+    def _multipliers(self, layer: Any, name: str) -> torch.Tensor:
+        values: torch.Tensor = getattr(layer, name).data.float()
+        return values.reciprocal() if self.has_reciprocals else values
+
+
+_MODELOPT_NVFP4 = Scheme("nvfp4", "nvfp4", global_scale="weight_scale_2", input_scale="input_scale")
+_COMPRESSED_NVFP4 = Scheme(
+    "nvfp4",
+    "nvfp4",
+    data="weight_packed",
+    global_scale="weight_global_scale",
+    input_scale="input_global_scale",
+    has_reciprocals=True,
+)
+_STATIC_FP8 = Scheme("fp8_tensor", "fp8_tensor", input_scale="input_scale")
+_MXFP8 = Scheme("mxfp8", "mxfp8")
+_MODELOPT_LINEAR = {
+    (keys.kNvfp4Static, keys.kNvfp4Dynamic): _MODELOPT_NVFP4,
+    (keys.kNvfp4Static, None): _MODELOPT_NVFP4._replace(input_format=None, input_scale=None),
+    (keys.kFp8StaticTensorSym, keys.kFp8StaticTensorSym): _STATIC_FP8,
+    (keys.kFp8StaticTokenSym, keys.kFp8DynamicTokenSym): Scheme("fp8_channel", "fp8_channel"),
+    (keys.kFp8Static128BlockSym, keys.kFp8Dynamic128Sym): Scheme("fp8_block", "fp8_block"),
+    (keys.kMxfp8Static, keys.kMxfp8Dynamic): _MXFP8,
+}
+
+
+def experts_scheme(source: Any, layer: Any, hf_config: Any) -> Scheme | None:
+    """None for one that we do not have."""
+    first_down = f"{layer.layer_name}.0.{layer.ckpt_down_proj_name}"
+    match type(source).__name__:
+        case "UnquantizedFusedMoEMethod":
+            return _plain(layer)
+        case "Fp8MoEMethod":
+            return _fp8(source.quant_config, hf_config)
+        case "GptOssMxfp4MoEMethod" | "Mxfp4MoEMethod":
+            return Scheme("mxfp4")
+        case "ModelOptNvFp4FusedMoE" if source.quant_config.group_size == 16:
+            return _nvfp4(_MODELOPT_NVFP4, source.use_a16 or source.per_token_activation)
+        case "ModelOptFp8MoEMethod" if source.quant_config.quant_method == "FP8":
+            return _STATIC_FP8
+        case "ModelOptMxFp8FusedMoE":
+            return _MXFP8
+        case "CompressedTensorsW4A4Nvfp4MoEMethod":
+            return _nvfp4(_COMPRESSED_NVFP4, source.use_a16 or source.per_token_activation)
+        case "CompressedTensorsW4A4Mxfp4MoEMethod":
+            return _compressed_mx("mxfp4", layer, first_down)
+        case "CompressedTensorsW8A8Mxfp8MoEMethod":
+            return _compressed_mx("mxfp8", layer, first_down)
+        case "CompressedTensorsW8A8Fp8MoEMethod":
+            return _compressed_fp8(source.weight_quant, source.static_input_scales)
+    return None
+
+
+def linear_scheme(source: Any, layer: Any, hf_config: Any) -> Scheme | None:
+    """None for one that we do not have."""
+    match source_name(source, layer):
+        case "UnquantizedLinearMethod":
+            return _plain(layer)
+        case "Fp8LinearMethod":
+            return _fp8(source.quant_config, hf_config)
+        case "ModelOptLinearMethod" if source.ctx.group_size in (None, 16):
+            return _MODELOPT_LINEAR.get((source.spec.weight, source.spec.activation))
+        case "CompressedTensorsW4A4Fp4":
+            return _nvfp4(_COMPRESSED_NVFP4, layer.scheme.use_a16)
+        case "CompressedTensorsW4A4Mxfp4":
+            return _compressed_mx("mxfp4", layer, layer.prefix)
+        case "CompressedTensorsW8A8Mxfp8":
+            return _compressed_mx("mxfp8", layer, layer.prefix)
+        case "CompressedTensorsW8A8Fp8":
+            return _compressed_fp8(layer.scheme.weight_quant, layer.scheme.is_static_input_scheme)
+        case "CompressedTensorsW8A16Fp8" if scheme := _compressed_fp8(layer.scheme.weight_quant, False):
+            return scheme._replace(input_format=None)
+    return None
+
+
+def source_name(source: Any, layer: Any) -> str:
+    """compressed-tensors has one linear method for all formats, and keeps the rest on the layer."""
+    name = type(source).__name__
+    return type(layer.scheme).__name__ if name == "CompressedTensorsLinearMethod" else name
+
+
+def _plain(layer: Any) -> Scheme | None:
+    return Scheme(PLAIN_FORMATS[layer.params_dtype]) if layer.params_dtype in PLAIN_FORMATS else None
+
+
+def _nvfp4(scheme: Scheme, lacks_input_scales: bool) -> Scheme:
+    return scheme._replace(input_format=None, input_scale=None) if lacks_input_scales else scheme
+
+
+def _fp8(config: Any, hf_config: Any) -> Scheme | None:
+    if config.weight_block_size is None:
+        return _STATIC_FP8 if config.activation_scheme == "static" else Scheme("fp8_tensor", "fp8_channel")
+    if list(config.weight_block_size) != [FP8_BLOCK, FP8_BLOCK]:
+        return None
+    scale_format = (getattr(hf_config, "quantization_config", None) or {}).get("scale_fmt")
+    input_format = "fp8_block_ue8m0" if scale_format == "ue8m0" else "fp8_block"
+    return Scheme("fp8_block", input_format, scales="weight_scale_inv")
+
+
+def _compressed_fp8(weights: Any, has_static_inputs: bool) -> Scheme | None:
+    if weights.strategy == "block":
+        is_ours = list(weights.block_structure) == [FP8_BLOCK, FP8_BLOCK]
+        return Scheme("fp8_block", "fp8_block") if is_ours else None
+    if weights.strategy not in ("tensor", "channel"):
+        return None
+    format = "fp8_tensor" if weights.strategy == "tensor" else "fp8_channel"
+    return _STATIC_FP8._replace(format=format) if has_static_inputs else Scheme(format, "fp8_channel")
+
+
+def _compressed_mx(format: str, layer: Any, name: str) -> Scheme:
+    rounds_inputs = layer.quant_config.get_scheme_dict(layer, name).get("input_activations") is not None
+    data = "weight_packed" if format == "mxfp4" else "weight"
+    return Scheme(format, format if rounds_inputs else None, data)

@@ -1,0 +1,137 @@
+"""A real engine generates through the plugin, and gives transformers' logits and its own kernels'."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+import moesaic as ms
+from moesaic._experts import stack_experts
+from vllm_engines import (
+    assert_agree,
+    assert_generates_like,
+    expert_layers,
+    generate,
+    model_of,
+    running,
+)
+
+MODELS = [
+    ("qwen3_5_moe_text", "modelopt:nvfp4"),
+    ("gpt_oss", "gpt_oss"),
+    ("gpt_oss", "bf16"),
+    ("deepseek_v3", "fp8:fp8_block"),
+    ("deepseek_v3", "modelopt:nvfp4"),
+    ("deepseek_v3", "bf16"),
+]
+
+# With each one's own input format.
+CONVENTIONS = {
+    "modelopt:nvfp4": "nvfp4",
+    "modelopt:mxfp8": "mxfp8",
+    "modelopt:fp8_tensor": "fp8_tensor",
+    "compressed:nvfp4": "nvfp4",
+    "compressed:mxfp4": "mxfp4",
+    "compressed:mxfp8": "mxfp8",
+    "compressed:fp8_block": "fp8_block",
+    "compressed:fp8_channel": "fp8_channel",
+    "compressed:fp8_tensor": "fp8_tensor",
+    "fp8:fp8_block": "fp8_block",
+    "fp8:fp8_tensor": "fp8_channel",
+}
+
+
+@pytest.mark.parametrize(("family", "convention"), MODELS)
+def test_a_model_gives_the_logits_of_transformers(checkpoint, summaries, family, convention):
+    model = checkpoint(family, convention)
+    with running(model) as llm:
+        assert_generates_like(llm, model)
+    (summary,) = summaries
+    assert any("moesaic:" in line and "experts" in line for line in summary.splitlines())
+
+
+def test_experts_in_mxfp4_beside_fp8(checkpoint):
+    model = checkpoint("qwen3_moe", "fp8_experts:mxfp4")
+    with running(model) as llm:
+        assert_generates_like(llm, model)
+
+
+@pytest.mark.parametrize("convention", ["modelopt:nvfp4", "compressed:nvfp4", "compressed:fp8_tensor"])
+def test_experts_without_a_gate(checkpoint, monkeypatch, convention):
+    from vllm.model_executor.layers.fused_moe import config
+
+    # vLLM refuses them on a CPU, where its own kernels lack them.
+    monkeypatch.setattr(config, "current_platform", mock.Mock(wraps=config.current_platform, is_xpu=lambda: True))
+    model = checkpoint("nemotron_h", convention)
+    with running(model) as llm:
+        assert_generates_like(llm, model)
+
+
+def test_a_model_runs_in_float16(checkpoint):
+    model = checkpoint("qwen3_moe", "modelopt:nvfp4")
+    with running(model, dtype="float16") as llm:
+        assert_generates_like(llm, model)
+
+
+def drafted(model, switch):
+    """The model's answer under speculative decoding, and the logits of each of its drafts."""
+    with running(model, switch, speculative_config={"method": "mtp", "num_speculative_tokens": 2}) as llm:
+        (draft,) = llm.collective_rpc(lambda worker: worker.model_runner.speculator.model)
+        logits = []
+        draft.logits_processor.register_forward_hook(lambda _, __, out: logits.append(out.clone()))
+        return *generate(llm), torch.cat(logits)
+
+
+def test_multi_token_prediction_gives_the_drafts_of_vllm(checkpoint, summaries, tmp_path):
+    model = checkpoint("qwen3_5_moe_text", "modelopt:nvfp4")
+    tokens, log_probabilities, drafts = drafted(model, "strict")
+    stock_tokens, stock_log_probabilities, stock_drafts = drafted(model.in_bf16(tmp_path), "0")
+
+    assert tokens == stock_tokens
+    assert_agree(log_probabilities, model.log_probabilities(tokens))
+    assert_agree(log_probabilities, stock_log_probabilities)
+    assert len(drafts) >= 4
+    assert_agree(drafts, stock_drafts)
+    _, draft_summary = summaries
+    assert "1 experts: nvfp4 weights" in draft_summary
+
+
+@pytest.mark.parametrize("convention", ["modelopt:nvfp4", "bf16"])
+def test_a_compiled_model_gives_the_same_logits(checkpoint, monkeypatch, convention):
+    monkeypatch.setenv("VLLM_CPU_CI_ENV", "1")  # The graph is traced whole, and then run without Inductor.
+    model = checkpoint("qwen3_moe", convention)
+    with running(model, enforce_eager=False) as llm:
+        assert_generates_like(llm, model)
+        with torch.profiler.profile() as profile:
+            generate(llm)
+    assert {"moesaic::moe", "moesaic::linear"} <= {event.name for event in profile.events()}
+
+
+def assert_close(actual, expected):
+    """Input scales that are stored as reciprocals lose a bit. Rounding the inputs otherwise would cost 0.03."""
+    assert (actual.float() - expected.float()).norm() <= 2e-3 * expected.float().norm()
+
+
+@pytest.mark.parametrize(("convention", "input_format"), CONVENTIONS.items())
+def test_layers_hold_the_checkpoints_matrices_and_scales(checkpoint, convention, input_format):
+    """Gate and up have global scales far apart, and so have q and k. Each down has its own input scale."""
+    model = checkpoint("qwen3_moe", convention, num_hidden_layers=1)
+    has_scales = input_format in ("nvfp4", "fp8_tensor")
+    x = torch.randn(9, 256).bfloat16()
+    weights, ids = torch.randn(9, 4).softmax(-1).topk(2)
+    with running(model, settings={"input_format": "checkpoint"}) as llm:
+        qkv = model_of(llm).model.layers[0].self_attn.qkv_proj(x)[0]
+        y = expert_layers(model_of(llm))[0].forward_modular(x, weights, ids.int())
+
+    names = [f"model.layers.0.self_attn.{part}_proj" for part in "qkv"]
+    scale = model.input_scales[names[0]] if has_scales else None
+    linear = ms.Linear([model.matrices[name] for name in names], input_format=input_format, input_scale=scale)
+    assert_close(qkv, linear(x))
+
+    def of_experts(table, part):
+        return [table[f"model.layers.0.mlp.experts.{idx}.{part}_proj"] for idx in range(4)]
+
+    matrices = {part: stack_experts(of_experts(model.matrices, part)) for part in ("gate", "up", "down")}
+    scales = [torch.stack(of_experts(model.input_scales, part)) for part in ("up", "down")]
+    moe = ms.MoE(**matrices, input_format=input_format, input_scales=scales if has_scales else None)
+    assert_close(y, moe(x, ids, weights))

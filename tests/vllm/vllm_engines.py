@@ -1,0 +1,91 @@
+"""Runs vLLM's engine on a tiny checkpoint, and compares its answers."""
+
+import contextlib
+import gc
+import os
+from unittest import mock
+
+import torch
+
+VOCABULARY = 128
+PROMPT = [(37 * idx + 11) % VOCABULARY for idx in range(20)]
+NUM_NEW_TOKENS = 4
+
+# The relative error of logits. Two layers in BF16 leave about 0.01, with vLLM's own kernels as with ours.
+TOLERANCE = 0.02
+
+_OPTIONS = {
+    "worker_cls": "torch_worker.TorchWorker",
+    "skip_tokenizer_init": True,
+    "enforce_eager": True,
+    "max_model_len": 64,
+    "max_num_seqs": 2,
+    "max_num_batched_tokens": 64,
+    "max_logprobs": VOCABULARY,
+    "kv_cache_memory_bytes": 1 << 25,
+    "enable_prefix_caching": False,
+    "compilation_config": {"custom_ops": ["none"]},
+    "kernel_config": {"enable_jit_warmup": False},
+}
+
+
+@contextlib.contextmanager
+def running(checkpoint, switch="strict", settings=None, **options):
+    """An engine in this process. `settings` are the plugin's variables, without MOESAIC_VLLM_."""
+    from vllm import LLM
+    from vllm.distributed import cleanup_dist_env_and_memory
+    from vllm.model_executor.models import registry
+
+    variables = {f"MOESAIC_VLLM_{name.upper()}": value for name, value in (settings or {}).items()}
+    with (
+        mock.patch.dict(os.environ, variables, MOESAIC_VLLM=switch),  # vLLM sets variables of its own too.
+        # These two would take nine tenths of the time: importing vLLM afresh, and walking all its objects.
+        mock.patch.object(registry, "_run_in_subprocess", lambda function: function()),
+        mock.patch.object(gc, "collect", lambda *_: 0),
+        mock.patch("vllm.plugins.plugins_loaded", False),  # Or it would look for them once in a process.
+        # Or vLLM would compile some small functions of an eager model too.
+        torch.compiler.set_stance("force_eager" if options.get("enforce_eager", True) else "default"),
+        contextlib.ExitStack() as stack,
+    ):
+        stack.callback(cleanup_dist_env_and_memory)
+        llm = LLM(str(checkpoint.folder), **_OPTIONS | options)
+        stack.callback(llm.llm_engine.engine_core.shutdown)
+        yield llm
+
+
+def model_of(llm):
+    return llm.apply_model(lambda model: model)[0]
+
+
+def expert_layers(model):
+    return [module for module in model.modules() if hasattr(module, "get_expert_weights") and hasattr(module, "quant_method")]
+
+
+def generate(llm, prompt=PROMPT, num_new_tokens=NUM_NEW_TOKENS):
+    """All the tokens, and for each but the first, the log-probabilities that it was drawn from."""
+    from vllm import SamplingParams
+
+    greedy = SamplingParams(
+        temperature=0, max_tokens=num_new_tokens, logprobs=VOCABULARY, prompt_logprobs=VOCABULARY
+    )
+    (result,) = llm.generate({"prompt_token_ids": prompt}, greedy, use_tqdm=False)
+    steps = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
+    rows = [[step[token].logprob for token in range(VOCABULARY)] for step in steps]
+    return [*prompt, *result.outputs[0].token_ids], torch.tensor(rows)
+
+
+def errors(actual, expected):
+    """The relative error of each position's logits, which log-probabilities give but for their mean."""
+    actual, expected = (rows.float() - rows.float().mean(-1, keepdim=True) for rows in (actual, expected))
+    return (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
+
+
+def assert_agree(actual, expected):
+    each = errors(actual, expected)
+    print(f"Logits differ by {each.median():.4f} in the median, and by at most {each.max():.4f}.")
+    assert (each <= TOLERANCE).all(), each
+
+
+def assert_generates_like(llm, checkpoint):
+    tokens, log_probabilities = generate(llm)
+    assert_agree(log_probabilities, checkpoint.log_probabilities(tokens))
