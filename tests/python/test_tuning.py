@@ -5,6 +5,7 @@ import json
 import math
 import pickle
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -14,14 +15,18 @@ import moesaic as ms
 from cases import Backend
 from moesaic._native import DeviceSpec, device_spec
 from moesaic._tuning import Entry, Problem, add_entries, read_entries
+from moesaic.bench.formats import Formats
+from moesaic.bench.model_layers import model_layers
 from moesaic.bench.results import Measurement
 from moesaic.bench.timing import Timing
 from moesaic.bench.tuner import search
 from pairings import SAMPLE, Pairing, Size, for_both_layers, for_pairings, linear_case, moe_case
+from tiny_models import family, save
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 H100 = DeviceSpec("NVIDIA H100 80GB HBM3", 90, 132, 232448)
 VERSION_1 = Path(__file__).parents[1] / "data" / "tuning_v1.json"
+MIXED = Path(__file__).parents[1] / "data/checkpoints/modelopt_mixed"
 CHOICES = {"tile_rows": (256, 128, 64), "stages": (3, 4, 6)}
 
 
@@ -204,8 +209,38 @@ def test_every_hint_leaves_the_answer_right(make_case, pairing):
             )
 
 
+def names_of_layers(model, *conversions):
+    found = model_layers(str(model), [Formats.parse(text) for text in conversions], "h100")
+    return {f"{shape.name} {formats.option}" for shape, formats in found}
+
+
+def test_a_models_layers_are_those_that_from_pretrained_builds():
+    for conversions in ((), ("mxfp4",)):
+        model = ms.from_pretrained(MIXED, *conversions)
+        built = [Problem.of(each._config) for each in model.modules() if isinstance(each, ms.MoE | ms.Linear)]
+        names = names_of_layers(MIXED, *conversions)
+        # On a CPU, no inputs are rounded.
+        assert {re.sub(r"-top2|:.*", "", name) for name in names} == {f"{p.sizes} {p.format}" for p in built}
+        assert any(name.endswith("fp8_tensor:fp8_tensor") for name in names)
+
+
+def test_in_a_model_without_experts_a_format_is_for_all_but_the_head(tmp_path):
+    names = names_of_layers(save(family("llama", intermediate_size=96), tmp_path), "nvfp4")
+    assert {"96x64 nvfp4", "64x96 nvfp4", "32x64 bf16"} <= names
+    assert [name for name in names if "bf16" in name] == ["32x64 bf16"]
+
+
+def test_experts_without_a_gate_are_left_out_with_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="have no gate"):
+        names = names_of_layers(save(family("nemotron_h"), tmp_path))
+    assert names
+    assert not any("top" in name for name in names)
+
+
 def test_the_command_refuses_before_it_measures(moesaic, path):
     assert "nothing to tune. Name a MODEL" in moesaic("tune").err
+    assert "Give either it or --shape" in moesaic("tune", MIXED, "--shape", "small").err
+    assert "Give --format too" in moesaic("tune", MIXED, "--input-format", "nvfp4").err
     assert (
         "A CPU has one plan" in moesaic("tune", "--shape", "small", "--device", "cpu", "--output", path).err
     )
@@ -225,3 +260,12 @@ def test_the_command_writes_what_a_layer_loads(moesaic, path):
     layer = case.build(Backend(GPU, None))
     assert ms.load_tuning(layer, path) == 1
     case.check(layer(*case.inputs_on(GPU)).cpu())
+
+
+@pytest.mark.gpu
+def test_the_command_tunes_every_layer_of_a_model(moesaic, path):
+    assert moesaic("tune", MIXED, "--tokens", "2", "--output", path).status == 0
+    model = ms.from_pretrained(MIXED, device=GPU)
+    assert ms.load_tuning(model, path) == sum(
+        isinstance(each, ms.MoE | ms.Linear) for each in model.modules()
+    )

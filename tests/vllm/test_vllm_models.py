@@ -61,7 +61,9 @@ def test_experts_without_a_gate(checkpoint, monkeypatch, convention):
     from vllm.model_executor.layers.fused_moe import config
 
     # vLLM refuses them on a CPU, where its own kernels lack them.
-    monkeypatch.setattr(config, "current_platform", mock.Mock(wraps=config.current_platform, is_xpu=lambda: True))
+    monkeypatch.setattr(
+        config, "current_platform", mock.Mock(wraps=config.current_platform, is_xpu=lambda: True)
+    )
     model = checkpoint("nemotron_h", convention)
     with running(model) as llm:
         assert_generates_like(llm, model)

@@ -58,7 +58,11 @@ def model_of(llm):
 
 
 def expert_layers(model):
-    return [module for module in model.modules() if hasattr(module, "get_expert_weights") and hasattr(module, "quant_method")]
+    return [
+        module
+        for module in model.modules()
+        if hasattr(module, "get_expert_weights") and hasattr(module, "quant_method")
+    ]
 
 
 def generate(llm, prompt=PROMPT, num_new_tokens=NUM_NEW_TOKENS):

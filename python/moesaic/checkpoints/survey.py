@@ -54,16 +54,29 @@ class Size:
     bytes_per_token: int = 0
 
 
-def survey(checkpoint: Outline, gpu: str) -> dict[Group, Size]:
-    """Bytes are those of the files, scales and biases included. `gpu` is that of `plan`."""
+class Item(NamedTuple):
+    """One layer's experts, or one other module. Bytes are those of the files, scales and biases included."""
+
+    group: Group
+    stored_bytes: int
+    bytes_per_token: int
+    matrix: tuple[int, ...] = ()  # A linear layer's output and input sizes.
+
+
+def list_items(checkpoint: Outline, gpu: str) -> Iterator[Item]:
+    """`gpu` is that of `plan`."""
     config = read_config(checkpoint) if has_experts(checkpoint.config) else None
     scheme = read_scheme(checkpoint)
     checkpoint.open_all()
+    return _Survey(checkpoint, scheme, config, gpu).items()
+
+
+def survey(checkpoint: Outline, gpu: str) -> dict[Group, Size]:
     sizes: dict[Group, Size] = {}
-    for group, stored_bytes, bytes_per_token in _Survey(checkpoint, scheme, config, gpu).entries():
-        size = sizes.setdefault(group, Size())
-        size.stored_bytes += stored_bytes
-        size.bytes_per_token += bytes_per_token
+    for item in list_items(checkpoint, gpu):
+        size = sizes.setdefault(item.group, Size())
+        size.stored_bytes += item.stored_bytes
+        size.bytes_per_token += item.bytes_per_token
     order = [*_KINDS, OTHER, UNUSED]
     return dict(sorted(sizes.items(), key=lambda item: (order.index(item[0].kind), item[0].format)))
 
@@ -78,8 +91,7 @@ class _Survey:
         self._supports = cache(supports)
         self._choose_input_format = cache(choose_input_format)
 
-    def entries(self) -> Iterator[tuple[Group, int, int]]:
-        """Each with its stored bytes, and those that one token reads."""
+    def items(self) -> Iterator[Item]:
         modules: dict[str, list[torch.Tensor]] = {}
         for key in self._checkpoint.shard_names:
             modules.setdefault(_SUFFIX.sub("", key), []).append(self._checkpoint.tensor(key))
@@ -91,26 +103,24 @@ class _Survey:
                 group, prefix = self._experts_group(reader, config), reader.prefix
                 names = [name for name, kind in kinds.items() if kind == ROUTED and name.startswith(prefix)]
                 num_bytes = sum(tensor.nbytes for name in names for tensor in modules.pop(name))
-                yield group, num_bytes, num_bytes * config.top_k // config.num_experts
+                yield Item(group, num_bytes, num_bytes * config.top_k // config.num_experts)
 
         for module, tensors in modules.items():
             kind, num_bytes = kinds[module], sum(tensor.nbytes for tensor in tensors)
             if kind in (OTHER, UNUSED, ROUTED):  # Such experts are in no layer of the config's.
-                yield Group(OTHER if kind == OTHER else UNUSED, "-"), num_bytes, num_bytes * (kind == OTHER)
+                group = Group(OTHER if kind == OTHER else UNUSED, "-")
+                yield Item(group, num_bytes, num_bytes * (kind == OTHER))
                 continue
             stored = read_module(self._checkpoint, self._scheme, module, None)
+            matrix = tuple(stored.weights.shape)
             if kind == EMBEDDINGS:
-                yield (
-                    Group(kind, _format_name(stored)),
-                    num_bytes,
-                    num_bytes // max(stored.weights.shape[0], 1),
-                )
+                yield Item(Group(kind, _format_name(stored)), num_bytes, num_bytes // max(matrix[0], 1))
                 if HEAD not in kinds.values() and not module.endswith("wpe"):  # The two are tied.
-                    yield self._linear_group(HEAD, stored), 0, num_bytes
+                    yield Item(self._linear_group(HEAD, stored), 0, num_bytes, matrix)
             elif kind == ROUTERS:
-                yield Group(kind, _format_name(stored)), num_bytes, num_bytes
+                yield Item(Group(kind, _format_name(stored)), num_bytes, num_bytes)
             else:
-                yield self._linear_group(kind, stored), num_bytes, num_bytes
+                yield Item(self._linear_group(kind, stored), num_bytes, num_bytes, matrix)
 
     def _kind(self, module: str) -> str:
         layer_idx = _LAYER_IDX.search(module)

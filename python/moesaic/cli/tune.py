@@ -13,6 +13,7 @@ from moesaic.bench import tuner
 from moesaic.bench.display import count_text, time_text
 from moesaic.bench.formats import NO_INPUT_FORMAT
 from moesaic.bench.memory import OUT_OF_MEMORY
+from moesaic.bench.model_layers import model_layers
 from moesaic.bench.results import Skipped
 from moesaic.bench.shapes import SWEEP
 from moesaic.bench.workload import check_supported, random_workload
@@ -30,6 +31,9 @@ from moesaic.cli.output import check_writable, plain_console
 
 
 def tune(
+    model: Annotated[
+        str | None, typer.Argument(metavar="[MODEL]", help="A checkpoint's folder, or its name on the hub.")
+    ] = None,
     shape: ShapesOption = None,
     tokens: TokensOption = None,
     format: FormatsOption = None,
@@ -39,12 +43,17 @@ def tune(
         str, typer.Option(metavar="FILE", help="Where the winners go. What it holds for others is kept.")
     ] = "moesaic-tuning.json",
 ) -> None:
-    """Time the plans of some layers on this GPU, and save the best for moesaic.load_tuning.
+    """Time the plans of a model's layers on this GPU, and save the best for moesaic.load_tuning.
 
-    The batch sizes are by default every power of two up to 4096.
+    No weights are downloaded. MODEL's layers are in their stored formats, unless --format converts them as
+    from_pretrained does. The batch sizes are by default every power of two up to 4096.
     """
-    if not shape:
+    if model is None and not shape:
         raise ValueError("There is nothing to tune. Name a MODEL, or give --shape.")
+    if model is not None and shape:
+        raise ValueError(f"{model} has shapes of its own. Give either it or --shape.")
+    if model is not None and not format and input_format != NO_INPUT_FORMAT:
+        raise ValueError(f"--input-format is {input_format}, but for which weights? Give --format too.")
     layers = parse_layers(shape, tokens or [SWEEP], format, input_format, "cuda")
     path = Path(output)
     if output == "-":
@@ -55,6 +64,10 @@ def tune(
     device, why_no_gpu = choose_device(device_name)
     if device.type == "cpu":
         raise ValueError(f"A CPU has one plan, so there is nothing to tune. {why_no_gpu or 'Choose a GPU.'}")
+    if model is not None:
+        conversions = list(dict.fromkeys(layer.formats for layer in layers)) if format else []
+        found = model_layers(model, conversions, str(device))
+        layers = [AskedLayer(*layer, layers[0].batch_sizes) for layer in found]
     for layer in layers:
         check_supported(layer.shape, layer.formats, device)
 
