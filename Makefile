@@ -1,13 +1,15 @@
-# make run        runs, times and checks one expert layer; ARGS="MODEL --layer 12" is passed on
-# make bench      runs the benchmark; ARGS as above
-# make doctor     tests every engine of this machine, and prints a report for a bug
-# make test       runs the C++ and the Python tests
-# make test-arm   compiles the host code for aarch64, and runs its C++ tests under qemu; ARGS go to ctest
-# make test-vllm  installs vLLM (9 GB) in build/vllm, and tests the plugin in its engine; ARGS go to pytest
-# make lint       runs clang-format, clang-tidy, ruff and mypy
-# make lint-sass  checks the machine code of a build with MOESAIC_CUDA_ARCHITECTURES=all
-# make wheel      puts one wheel for all three GPU architectures in dist/
-# make clean      removes all that the others made
+# make run             runs, times and checks one expert layer; ARGS="MODEL --layer 12" is passed on
+# make bench           runs the benchmark; ARGS as above
+# make doctor          tests every engine of this machine, and prints a report for a bug
+# make test            runs the C++ and the Python tests
+# make test-gpu        runs the tests that need a GPU, then some under each tool of compute-sanitizer
+# make test-sanitized  runs the host code's C++ tests under ASan and UBSan; ARGS go to ctest
+# make test-arm        compiles the host code for aarch64, and runs its C++ tests under qemu; ARGS go to ctest
+# make test-vllm       installs vLLM (9 GB) in build/vllm, and tests the plugin in its engine; ARGS go to pytest
+# make lint            runs clang-format, clang-tidy, ruff and mypy
+# make lint-sass       checks the machine code of a build with MOESAIC_CUDA_ARCHITECTURES=all
+# make wheel           puts one wheel for all three GPU architectures in dist/
+# make clean           removes all that the others made
 #
 # Each sets up what it needs in .venv and build/. The machine must have Python 3.10 or later and a C++20
 # compiler, and for a GPU, nvcc.
@@ -17,10 +19,12 @@ PYTHON ?= python3
 MOESAIC_CUDA_ARCHITECTURES ?= native
 # ON makes a Hopper GPU stand in for SM120: see docs/blackwell.md.
 MOESAIC_EMULATE_BLOCK_SCALED ?= OFF
-export MOESAIC_CUDA_ARCHITECTURES MOESAIC_EMULATE_BLOCK_SCALED
+MOESAIC_FOR_RACECHECK ?= OFF
+export MOESAIC_CUDA_ARCHITECTURES MOESAIC_EMULATE_BLOCK_SCALED MOESAIC_FOR_RACECHECK
 
 VENV := .venv
-BUILD := build/make
+BUILD := build/$(if $(filter ON,$(MOESAIC_FOR_RACECHECK)),racecheck,make)
+SANITIZED_BUILD := build/sanitized
 ARM_BUILD := build/arm
 WHEEL_BUILD := build/wheel
 VLLM_BUILD := build/vllm
@@ -32,19 +36,39 @@ NATIVE_SOURCES := CMakeLists.txt $(shell find cmake include src tests/cpp)
 CXX_FILES := $(shell find examples include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
 # The package is built either with its C++ tests or without. A stamp's name says how it was last built.
-STAMP := $(VENV)/.built-$(shell printf %s '$(MOESAIC_CUDA_ARCHITECTURES) $(MOESAIC_EMULATE_BLOCK_SCALED)' | tr -c '[:alnum:]' _)
+SETTINGS := $(MOESAIC_CUDA_ARCHITECTURES) $(MOESAIC_EMULATE_BLOCK_SCALED) $(MOESAIC_FOR_RACECHECK)
+STAMP := $(VENV)/.built-$(shell printf %s '$(SETTINGS)' | tr -c '[:alnum:]' _)
 WITH_TESTS := $(STAMP)-tests-ON
 PACKAGE := $(or $(wildcard $(WITH_TESTS)),$(STAMP)-tests-OFF)
 
-.PHONY: run bench doctor test test-arm test-vllm lint lint-sass wheel clean
+.PHONY: run bench doctor package test test-gpu racecheck test-sanitized test-arm test-vllm lint lint-sass wheel clean
 .NOTPARALLEL:
 
 run bench doctor: $(PACKAGE)
 	$(BIN)/moesaic $@ $(ARGS)
 
+package: $(PACKAGE)
+
 test: $(WITH_TESTS) $(VENV)/.extra-test
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 	$(BIN)/pytest
+
+# racecheck has a build of its own, which is slower. The usual one is put back whatever it finds.
+test-gpu: $(PACKAGE) $(VENV)/.extra-test
+	@$(BIN)/python -c 'import moesaic, sys; sys.exit(moesaic._native.why_no_gpu())'
+	OMP_NUM_THREADS=2 $(BIN)/pytest tests/python -m gpu --numprocesses=auto --maxprocesses=7
+	tools/sanitize.sh memcheck synccheck initcheck
+	$(MAKE) racecheck MOESAIC_FOR_RACECHECK=ON; status=$$?; $(MAKE) package && exit $$status
+
+racecheck: $(PACKAGE)
+	tools/sanitize.sh racecheck
+
+test-sanitized: $(VENV)/.tools
+	$(BIN)/cmake -S . -B $(SANITIZED_BUILD) -G Ninja -DMOESAIC_CUDA_ARCHITECTURES=none -DMOESAIC_BUILD_TESTS=ON \
+	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
+	$(BIN)/cmake --build $(SANITIZED_BUILD)
+	OMP_WAIT_POLICY=passive $(BIN)/ctest --test-dir $(SANITIZED_BUILD) --output-on-failure --no-tests=error \
+	  --parallel $$(nproc) $(ARGS)
 
 # OpenMP's threads must not spin while they wait, since other tests run beside them.
 test-arm: $(VENV)/.tools
@@ -90,7 +114,7 @@ wheel: $(VENV)/.wheel-tools
 	mv $(WHEEL_BUILD)/tagged/*.whl dist
 
 clean:
-	rm -rf $(VENV) $(BUILD) $(ARM_BUILD) $(WHEEL_BUILD) $(VLLM_BUILD) dist
+	rm -rf $(VENV) build/make build/racecheck $(SANITIZED_BUILD) $(ARM_BUILD) $(WHEEL_BUILD) $(VLLM_BUILD) dist
 
 $(VENV)/.tools:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
