@@ -125,10 +125,11 @@ int choose_fc1_tile_strips(const Work& work, const LaunchPlan& plan) {
 
 // Small stages let the math start and end sooner, and large ones take less work for each byte.
 int choose_num_stages(const Work& work, const LaunchPlan& plan, int most_rows, int ring_bytes) {
-  constexpr int kNumLarge = 4, kNumSmall = 6;
+  constexpr int kNumLarge = 4;
   constexpr int kLargeStageBytes = 64 * 1024;
   constexpr int64_t kMaxShortBytes = 40'000'000;
   const TileRules& rules = work.rules;
+  const int num_small = plan.engine == Engine::kBlockScaled ? kMaxStages : 6;
   // If large stages cannot hold two atoms of a typical tile, there may as well be more, unless tasks are
   // dealt: then tiles are small.
   const int num_rows = plan.deals_tasks ? most_rows : work.typical_rows(plan.group_tokens);
@@ -136,9 +137,9 @@ int choose_num_stages(const Work& work, const LaunchPlan& plan, int most_rows, i
       2 * bytes_of(rules, {plan.fc2_tile_strips, num_rows, 1}) <= stage_bytes_for(kNumLarge, ring_bytes);
   if (work.spec.layout.fc1.num_atoms == 1) return kMaxStages;
   if (!holds_two) return plan.deals_tasks ? kNumLarge : kMaxStages;
-  if (plan.k_parts > 1 && plan.group_tokens <= kEfficientTokens) return kNumSmall;
+  if (plan.k_parts > 1 && plan.group_tokens <= kEfficientTokens) return num_small;
   if (!rules.splits_k) return kNumLarge;
-  if (plan.deals_tasks) return weight_bytes(work) <= kMaxShortBytes ? kNumSmall : kNumLarge;
+  if (plan.deals_tasks) return weight_bytes(work) <= kMaxShortBytes ? num_small : kNumLarge;
   return ring_bytes >= 3 * kLargeStageBytes ? 3 : kNumLarge;
 }
 

@@ -124,7 +124,7 @@ TEST_P(RealModels, EveryPlanFitsSharedMemoryWithOneBlockToAnSm) {
     for (const auto& [format, input_format] : kPairings) {
       for (const auto& [spec, top_k] : layers_of(model, format, input_format)) {
         // With an input format, mma is what a card falls back to.
-        for (const PlanOptions options :
+        for (const PlanOptions& options :
              {PlanOptions{}, {.engine = Engine::kMma, .deterministic = false}, {.deterministic = false}}) {
           for (const int num_tokens : counts) {
             const Batch batch{num_tokens, top_k};
