@@ -120,7 +120,8 @@ void plan_items(const Work& work, bool is_spread, LaunchPlan& plan) {
 LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu, const PlanOptions& options,
                        std::optional<int64_t> most_arrivals) {
   const ExpertLayout& layout = spec.layout;
-  const PlanHints hints = hints_for(batch, options);
+  // Hints are timed on a rank's own batch, and not on what arrives from others.
+  const PlanHints hints = most_arrivals ? PlanHints{} : hints_for(batch, options);
   LaunchPlan plan{};
   plan.engine = options.engine.value_or(engine_for(layout, batch, gpu, hints.engine));
   plan.num_blocks = static_cast<int>(options.max_sms.value_or(gpu.num_sms));
