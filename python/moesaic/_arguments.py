@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 
+# The library's limits, for calls that would otherwise allocate their outputs before it could refuse them.
+MAX_TOKENS, MAX_EXPERTS, MAX_TOP_K = 2**31 - 1, 1024, 32
+
 
 def as_integer(name: str, value: Any) -> int:
     if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from moesaic._arguments import MAX_TOKENS, MAX_TOP_K
 from moesaic._config import Config, MoeConfig, Recipe, config_fields, dtype_name, token_dtypes
 from moesaic._native import destroy_with, device_index, lib
 from moesaic._plan import Plan, from_fields, is_left_to_torch
@@ -63,6 +64,8 @@ class Layer:
         out: torch.Tensor | None,
         workspace: torch.Tensor | None,
     ) -> torch.Tensor:
+        if out is None and ids.ndim > 1 and ids.shape[-1] > MAX_TOP_K:
+            self.plan(0, ids.shape[-1])  # Refuses it, before the output takes memory.
         handle, rows, out_rows, result = self.prepare_call(x, out)
         if out_rows is not result or ids.ndim != 2:
             ids = routing_as_rows("topk_ids", ids, x.shape)
@@ -109,19 +112,29 @@ class Layer:
                     f"x has shape {list(x.shape)}, but quantised tokens must be [tokens, hidden]."
                 )
             if out is None:
-                out = torch.empty(x.shape[0], out_features, dtype=self.dtype, device=self.device)
+                num_tokens = x.shape[0]
+                self._check_tokens(num_tokens)
+                out = torch.empty(num_tokens, out_features, dtype=self.dtype, device=self.device)
             return self._handle("out", out.dtype), as_fields(x), out, out
 
         handle = self._handle("x", x.dtype)
         if x.ndim == 2:
             if out is None:
-                out = x.new_empty(x.shape[0], out_features)
+                num_tokens = x.shape[0]
+                self._check_tokens(num_tokens)
+                out = x.new_empty(num_tokens, out_features)
             return handle, x, out, out
         if x.ndim == 0:
             raise ValueError("x has shape [], but must be [..., hidden].")
+        self._check_tokens(x.shape[:-1].numel())
         if out is None:
             out = x.new_empty(*x.shape[:-1], out_features)
         return handle, *_as_rows(x, out, out_features), out
+
+    def _check_tokens(self, num_tokens: int) -> None:
+        """Has the library refuse too many, before their output takes memory."""
+        if num_tokens > MAX_TOKENS:
+            self.plan(num_tokens, 1)
 
     def _handle(self, name: str, dtype: torch.dtype) -> int:
         if (handle := self.handles.get(dtype)) is None:

@@ -11,7 +11,7 @@ from moesaic._layer import Tokens
 from moesaic._module import PackedModule, blame_arguments, choose_device, frozen
 from moesaic._ops import traced_output, traced_tokens
 from moesaic._plan import MAX_PLAIN_KERNEL_TOKENS, Plan, torch_plan
-from moesaic._weights import InputScale, LinearWeights, Matrices
+from moesaic._weights import InputScale, LinearWeights, Matrices, moved
 
 _ROW_ALIGNMENT = 16  # Bytes. The kernel copies a plain matrix's rows in pieces of this size.
 
@@ -107,12 +107,18 @@ class Linear(PackedModule[LinearConfig]):
         weights that share memory with the tensor first given overwrite that too.
         """
         weights = LinearWeights(weight, bias, input_scale)
+        # Memory is taken before anything is written. Weights that do not fit are left for pack() to refuse.
+        fits = weights.config(self.input_format) == self._config and all(
+            isinstance(part, torch.Tensor) and part.shape[1] == self.in_features for part in weights.parts
+        )
+        joined = self._joined(weights) if fits else None
+        bias = moved(weights.bias, self._layer.device)
         self._layer.pack(weights, self.packed)
         with torch.inference_mode():  # In which any tensor may be written, however it was made.
-            if self.weight is not None:
-                self.weight[:, : self.in_features] = self._joined(weights)
-            if self._torch_bias is not None and weights.bias is not None:
-                self._torch_bias.copy_(weights.bias)
+            if self.weight is not None and joined is not None:
+                self.weight[:, : self.in_features] = joined
+            if self._torch_bias is not None and bias is not None:
+                self._torch_bias.copy_(bias)
 
     def plan(self, num_tokens: int) -> Plan:
         """How a batch of this size runs."""

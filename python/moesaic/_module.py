@@ -81,7 +81,9 @@ class PackedModule(torch.nn.Module, Generic[ConfigT]):
                     "Move it with .to(device), or build another from converted weights."
                 )
         layer = self._layer if target.device == self._layer.device else self._bind(target.device)
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        # All are moved before any is replaced, so that running out of memory changes nothing either.
+        moved = {tensor: fn(tensor) for tensor in (*self.parameters(False), *self.buffers(False))}
+        super()._apply(lambda tensor: moved[tensor] if tensor in moved else fn(tensor), recurse)  # type: ignore[no-untyped-call]
         self._layer = layer
         return self
 

@@ -5,7 +5,7 @@ from numbers import Real
 import torch
 from torch.compiler import is_compiling
 
-from moesaic._arguments import as_integer, as_name, check_tensors
+from moesaic._arguments import MAX_EXPERTS, MAX_TOKENS, MAX_TOP_K, as_integer, as_name, check_tensors
 from moesaic._native import lib
 from moesaic._ops import operator
 
@@ -53,11 +53,18 @@ def route(
         raise TypeError(f"scale is {scale!r}, but must be a number.")
     top_k = as_integer("top_k", top_k)
 
+    num_experts = logits.shape[-1] if logits.ndim > 0 else 0
+    if not is_compiling() and (num_tokens := logits.shape[:-1].numel()) > MAX_TOKENS:
+        raise ValueError(
+            f"logits has {num_tokens} tokens, but may have at most {MAX_TOKENS}. Split the batch."
+        )
+
     rows = logits.detach().resolve_neg()
     if rows.ndim > _MAX_AXES:
         rows = rows.flatten(0, -_MAX_AXES)
-    # A top_k that the library is about to refuse must not fail here first, as a size.
-    shape = (*rows.shape[:-1], top_k if rows.ndim > 0 and 0 < top_k <= rows.shape[-1] else 0)
+    # Sizes that the library is about to refuse must not take memory, or fail here first.
+    is_within_limits = 0 < top_k <= MAX_TOP_K and top_k <= num_experts <= MAX_EXPERTS
+    shape = (*rows.shape[:-1], top_k if is_within_limits else 0)
     ids, weights = rows.new_empty(shape, dtype=torch.int32), rows.new_empty(shape, dtype=torch.float32)
     run = torch.ops.moesaic.route if is_compiling() else lib.route_tokens
     run(

@@ -128,8 +128,11 @@ def mistakes(rank):
     if is_odd:
         with pytest.raises(ValueError, match="has 17 tokens, but the exchange takes from 0 to 16"):
             rank.call(layers[0], case, 17)
+        with pytest.raises(ValueError, match=f"has {2**31 - 1} tokens, but the exchange takes from 0 to 16"):
+            layers[0](*(tensor[:1].expand(2**31 - 1, -1) for tensor in case.inputs))
     else:
-        rank.call(layers[0], case, 16).check()
+        for _ in range(2):
+            rank.call(layers[0], case, 16).check()
     with pytest.raises(RuntimeError, match=f"found rank {1 - rank.idx} out of step"):
         rank.call(layers[rank.idx], case, 5)
     exchange.reset()

@@ -111,6 +111,8 @@ class ExpertParallelMoE(torch.nn.Module):
             # Beforehand, unlike MoE: a transport must not find these out once it has taken part.
             check_tensors(x=x)
             blame_arguments(x, out, workspace, topk_ids=ids, topk_weights=weights)
+            if out is None and x.shape[:-1].numel() > self.exchange._limits.max_tokens:
+                out = x.new_empty(()).expand(x.shape)  # A call that will be refused takes no memory.
             _, rows, out_rows, result = self.experts._layer.prepare_call(x, out)
             if out_rows is not result or ids.ndim != 2:
                 ids = routing_as_rows("topk_ids", ids, x.shape)
