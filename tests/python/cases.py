@@ -131,6 +131,16 @@ def awkward_view(tensor):
     return storage[(slice(1, None, 2),) * tensor.dim()].permute(axes).copy_(tensor)
 
 
+def awkward(value, device):
+    """Any argument of a layer, with each of its tensors as an awkward view on a device."""
+    if isinstance(value, ms.QuantizedTensor):
+        value = value.to(device)
+        return replaced(value, data=awkward_view(value.data), scales=awkward_view(value.scales))
+    if isinstance(value, tuple):
+        return tuple(awkward(member, device) for member in value)
+    return awkward_view(value.to(device)) if isinstance(value, torch.Tensor) else value
+
+
 def assert_close(
     actual, expected, *, dtype=torch.bfloat16, max_error=MAX_ERROR, max_token_error=MAX_TOKEN_ERROR
 ):

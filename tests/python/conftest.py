@@ -26,6 +26,9 @@ hypothesis.settings.register_profile(
     max_examples=30,
     suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture, hypothesis.HealthCheck.too_slow],
 )
+hypothesis.settings.register_profile(
+    "long", hypothesis.settings.get_profile("seeded"), derandomize=False, max_examples=1000, print_blob=True
+)
 hypothesis.settings.load_profile("seeded")
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)

@@ -215,3 +215,7 @@ def for_sizes(*sizes):
 
 def for_tokens(*counts):
     return pytest.mark.parametrize("num_tokens", counts, ids="t{}".format)
+
+
+# At top-2: tiles that round their own tokens, pairs that each block sorts, and pairs that tasks sort.
+for_each_path = for_tokens(8, 33, 600)

@@ -9,6 +9,7 @@ import torch
 import moesaic as ms
 from cases import MAX_ERROR, assert_close, assert_same_bits, seeded
 from moesaic import _reference
+from moesaic._parallel.ranks import ThreadRanks
 from pairings import STORED_SCALES, Case, Pairing, Size, random_matrices, uneven_values
 
 NUM_EXPERTS, TOP_K, MAX_TOKENS = 19, 3, 300  # No number of ranks divides the experts evenly.
@@ -61,6 +62,12 @@ def share_of_tokens(rank, count):
 def new_exchange(group, case, **options):
     sizes = {"hidden": case.inputs[0].shape[1], "top_k": TOP_K, "max_tokens": MAX_TOKENS, "timeout": 20}
     return ms.Exchange(group, **(sizes | options))
+
+
+def on_one_rank(moe, case):
+    """The layer with an exchange of its own, through which it sends every token to itself."""
+    (layer,) = ThreadRanks.run(1, lambda ranks: ms.ExpertParallelMoE(moe, new_exchange(ranks, case)))
+    return layer
 
 
 @dataclasses.dataclass

@@ -161,6 +161,15 @@ def test_any_number_of_ranks_with_any_batches(counts, pairing):
         ranks.run_and_check(batches)
 
 
+def test_layers_on_either_side_of_the_wrap_of_their_ids():
+    ranks = Ranks(2, whole_layer())
+    for exchange in ranks.exchanges:
+        exchange._num_layers = 2**16 - 2
+    for layers in [ranks.spread(ranks.case) for _ in range(2)]:
+        for call in ranks.run(ranks.prepare([20, 9]), layers):
+            call.check()
+
+
 def test_one_rank_is_the_local_layer():
     Ranks(1, whole_layer()).run_and_check([40])
 

@@ -1,16 +1,19 @@
 """In every format, a token's output depends on its own row and the weights alone, wherever they lie."""
 
+import gc
+
 import pytest
 import torch
 
 import moesaic as ms
-from cases import assert_same_bits, awkward_view, replaced
+from cases import Shape, assert_same_bits, awkward, random_batch, seeded
 from pairings import (
     SAMPLE,
     UNROUNDED,
     Pairing,
     Size,
     for_both_layers,
+    for_each_path,
     for_pairings,
     for_tokens,
     linear_case,
@@ -22,17 +25,7 @@ from pairings import (
 GUARD = 0xA5
 
 
-def awkward(value, device):
-    """Any argument of a layer, with each of its tensors as an awkward view on a device."""
-    if isinstance(value, ms.QuantizedTensor):
-        value = value.to(device)
-        return replaced(value, data=awkward_view(value.data), scales=awkward_view(value.scales))
-    if isinstance(value, tuple):
-        return tuple(awkward(member, device) for member in value)
-    return awkward_view(value.to(device)) if isinstance(value, torch.Tensor) else value
-
-
-@for_tokens(8, 600)
+@for_each_path
 @for_pairings(SAMPLE)
 @for_both_layers
 class TestNeighbours:
@@ -130,6 +123,23 @@ def test_one_workspace_serves_many_layers_and_every_smaller_batch(backend):
         case.check(output, case.expected[: len(output)])
 
 
+@for_pairings(SAMPLE)
+def test_a_workspace_serves_every_routing_and_one_more_token_is_refused_before_a_launch(backend, pairing):
+    case = moe_case(pairing, 513, Size(64, 64))
+    moe, (x, ids, weights) = case.build(backend), case.inputs_on(backend.device)
+    num_bytes = moe.workspace_bytes(512, 2)
+    memory = torch.full((num_bytes + 4096,), GUARD, dtype=torch.uint8, device=backend.device)
+    for routing in (ids, torch.full_like(ids, 4), ids.clamp(max=1), ids - 3):
+        batch = x[:512], routing[:512], weights[:512]
+        assert_same_bits(moe(*batch, workspace=memory[:num_bytes]), moe(*batch))
+    assert memory[num_bytes:].unique().tolist() == [GUARD]
+
+    out = torch.full_like(x, torch.nan)
+    with pytest.raises(ValueError, match=f"workspace has {num_bytes} bytes, but 513 tokens"):
+        moe(x, ids, weights, out=out, workspace=memory[:num_bytes])
+    assert out.isnan().all()
+
+
 @for_pairings([*UNROUNDED, Pairing("fp8_block", "fp8_block")])
 @for_both_layers
 def test_a_layer_holds_at_most_3_percent_more_than_the_checkpoint(make_case, pairing):
@@ -152,6 +162,26 @@ def test_building_layers_peaks_at_one_layer_more_and_keeps_no_source(pairing):
     allocated_bytes = layers[0].packed.nbytes + (1 << 20)  # torch may hand out a block that much larger.
     assert torch.cuda.memory_allocated() - before <= 8 * allocated_bytes
     assert torch.cuda.max_memory_allocated() - before <= 9 * allocated_bytes
+
+
+@pytest.mark.gpu
+def test_eight_layers_of_54_mib_hold_432_after_decode_and_prefill():
+    def quantized(*shape):
+        return ms.quantize(torch.randn(1, *shape, generator=seeded(0)).expand(32, -1, -1) / 45, "nvfp4")
+
+    up, down, mib = quantized(512, 2048), quantized(2048, 512), 1 << 20
+    batch = random_batch(512, 2, Shape(32, 2048, 512)).to("cuda")
+    out, workspace = torch.empty_like(batch.x), batch.x.new_empty(32 * mib, dtype=torch.uint8)
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    layers = [ms.MoE(gate=up, up=up, down=down, device="cuda") for _ in range(8)]
+    for moe in layers:
+        for count in (1, 512):
+            moe(*(tensor[:count] for tensor in batch), out=out[:count], workspace=workspace)
+    after = torch.cuda.memory_stats()
+    assert 432 * mib <= after["requested_bytes.all.current"] - before <= 433 * mib
+    assert after["requested_bytes.all.peak"] - before <= (433 + 54) * mib
 
 
 @for_tokens(1, 64)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import moesaic as ms
-from cases import replaced, rescaled
+from cases import replaced, rescaled, seeded
 from moesaic import _reference
 from pairings import (
     PAIRINGS,
@@ -15,6 +15,7 @@ from pairings import (
     Pairing,
     Size,
     for_both_layers,
+    for_each_path,
     for_pairings,
     for_sizes,
     for_tokens,
@@ -141,11 +142,29 @@ class TestScales:
         }
         case.but(x=case.inputs[0] * gain, **weights).check_on(backend)
 
+    @for_each_path
     @for_pairings([*UNROUNDED[:6], Pairing("fp8_tensor", "fp8_tensor"), Pairing("nvfp4", "nvfp4")])
-    def test_gate_and_up_keep_their_own(self, backend, pairing):
-        case = moe_case(pairing, 9)
+    def test_gate_and_up_keep_their_own(self, backend, pairing, num_tokens):
+        case = moe_case(pairing, num_tokens)
         gate, up = rescaled(case.arguments["gate"], 4), rescaled(case.arguments["up"], 1 / 4)
         case.but(gate=gate, up=up).check_on(backend)
+
+    @for_each_path
+    @for_pairings([Pairing("nvfp4"), Pairing("nvfp4", "nvfp4")])
+    @for_both_layers
+    def test_a_global_scale_is_not_folded_into_the_block_scales(
+        self, backend, make_case, pairing, num_tokens
+    ):
+        """Folded into E4M3, these would be 0, 1.53, 0.76 and 1.09 times what they should."""
+
+        def with_large_block_scales(matrices):
+            choices = torch.randint(4, matrices.scales.shape, generator=seeded(0))
+            scales = torch.tensor([32.0, 64, 128, 448])[choices].to(torch.float8_e4m3fn)
+            return replaced(matrices, scales=scales, global_scale=2e-5)
+
+        case = make_case(pairing, num_tokens)
+        stacks = {name: q for name, q in case.weights.items() if isinstance(q, ms.QuantizedTensor)}
+        case.but(**{name: with_large_block_scales(q) for name, q in stacks.items()}).check_on(backend)
 
     @for_tokens(9, 600)
     @for_pairings(

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import moesaic as ms
-from cases import Backend, awkward_view, from_codes, rescaled
+from cases import Backend, assert_same_bits, awkward_view, from_codes, rescaled
 from moesaic import _plan
 from pairings import (
     QUANTIZED,
@@ -61,25 +61,48 @@ class TestShapes:
         case.check(linear(x[0]), case.expected[0])
 
 
+@for_tokens(1, 33, 200)
 class TestKnownAnswers:
-    def run(self, backend, weight, **options):
-        linear = backend.make(ms.Linear, weight, **options)
-        return linear(torch.ones(256, dtype=torch.bfloat16, device=backend.device)).tolist()
+    @pytest.fixture
+    def run(self, backend, num_tokens):
+        """Gives the one row that every token gets, if all their values are `x`."""
 
-    def test_the_least_and_the_greatest_nvfp4_scale(self, backend):
+        def run(weight, x=1.0, **options):
+            tokens = torch.full((num_tokens, 256), x, dtype=torch.bfloat16, device=backend.device)
+            y = backend.make(ms.Linear, weight, **options)(tokens).cpu()
+            assert_same_bits(y, y[0].expand_as(y))
+            return y[0].tolist()
+
+        return run
+
+    def test_the_least_and_the_greatest_nvfp4_scale(self, run):
         weight = from_codes(torch.full((2, 256), 2), torch.tensor([[0x01], [0x7E]]).repeat(1, 16), 1.0)
-        assert self.run(backend, weight) == [0.5, 114688]
+        assert run(weight) == [0.5, 114688]
+
+    @pytest.mark.parametrize(
+        "options", [{}, {"input_format": "nvfp4", "input_scale": 1.0}], ids=["16bit", "fp4"]
+    )
+    def test_a_subnormal_nvfp4_scale_is_read_as_the_quantiser_meant_it(self, run, options):
+        value = 0.03515625  # Six times the scale 0x03.
+        weight = ms.quantize(torch.full((16, 256), value), "nvfp4", scale=1.0)
+        assert run(weight, value, **options) == [256 * value * value] * 16
+
+    def test_an_mx_scale_of_tokens_is_rounded_up(self, run):
+        """So 5.5 becomes 6, where an exponent one too small would clip it to 3."""
+        assert run(ms.quantize(torch.ones(16, 256), "mxfp4"), 5.5, input_format="mxfp4") == [256 * 6] * 16
 
     @pytest.mark.parametrize("input_format", [None, "fp8_block"])
+    @pytest.mark.parametrize(
+        ("format", "grid"), [("fp8_block", (1, 2)), ("fp8_channel", (128,)), ("fp8_tensor", ())], ids=str
+    )
     @pytest.mark.parametrize(
         ("dtype", "scale"),
         [(torch.float32, 0.75), (torch.bfloat16, 0.75), (torch.float8_e8m0fnu, 0.25)],
         ids=str,
     )
-    def test_an_fp8_block_scale_is_not_rounded(self, backend, dtype, scale, input_format):
-        ones, scales = torch.ones(128, 256).to(torch.float8_e4m3fn), torch.full((1, 2), scale).to(dtype)
-        weight = ms.QuantizedTensor("fp8_block", ones, scales)
-        assert self.run(backend, weight, input_format=input_format) == [256 * scale] * 128
+    def test_an_fp8_scale_is_not_rounded(self, run, dtype, scale, format, grid, input_format):
+        ones, scales = torch.ones(128, 256).to(torch.float8_e4m3fn), torch.full(grid, scale).to(dtype)
+        assert run(ms.QuantizedTensor(format, ones, scales), input_format=input_format) == [256 * scale] * 128
 
 
 @for_tokens(5, 70)

@@ -12,6 +12,7 @@ from pairings import (
     SAMPLE,
     Pairing,
     Size,
+    for_each_path,
     for_pairings,
     for_sizes,
     for_tokens,
@@ -86,8 +87,9 @@ class TestActivations:
         case = with_activation(case.but(x=case.inputs[0] * (8 if name == "swiglu_oai" else 2)), name)
         case.check_on(backend)
 
+    @for_tokens(3, 33, 1100)
     @for_pairings(SAMPLE)
-    def test_the_clamp_is_reached(self, backend, pairing):
+    def test_the_clamp_is_reached(self, backend, pairing, num_tokens):
         """A gate of 20 and an up of -30, which without the limit would give -600."""
         means = {"gate": 20, "up": -30, "down": 1}
         weights = {
@@ -95,7 +97,9 @@ class TestActivations:
             for name, mean in means.items()
         }
         batch = Batch(
-            torch.ones(3, 128, dtype=pairing.dtype), torch.zeros(3, 1, dtype=torch.int32), torch.ones(3, 1)
+            torch.ones(num_tokens, 128, dtype=pairing.dtype),
+            torch.zeros(num_tokens, 1, dtype=torch.int32),
+            torch.ones(num_tokens, 1),
         )
         y = backend.run(
             weights,
@@ -173,11 +177,24 @@ def test_on_few_sms(gpu_backend, pairing, num_tokens):
     moe_case(pairing, num_tokens).check_on(gpu_backend, max_sms=2)
 
 
-@for_tokens(2, 600)
-@for_pairings([Pairing("nvfp4", "nvfp4"), Pairing("fp8_channel", "fp8_channel")])
-def test_no_slot_names_an_expert(backend, pairing, num_tokens):
-    case = moe_case(pairing, num_tokens, biases=True)
-    assert case.routed(torch.full_like(case.inputs[1], -1)).run(backend).count_nonzero() == 0
+@for_each_path
+@for_pairings(SAMPLE)
+def test_ids_that_name_no_expert_add_nothing_and_stay_as_they_were(backend, pairing, num_tokens):
+    ids = torch.tensor([[0, 3], [-1, 2], [-1, -1], [4, -1]])[torch.arange(num_tokens) % 4]
+    case = moe_case(pairing, num_tokens, biases=True).routed(ids)
+    moe, (x, _, weights) = case.build(backend), case.inputs_on(backend.device)
+
+    def run(ids):
+        on_device = ids.to(backend.device, copy=True)
+        y = moe(x, on_device, weights, out=torch.full_like(x, torch.nan))
+        assert_same_bits(on_device, ids)
+        return y
+
+    y = run(ids)
+    case.check(y)
+    assert y[2::4].count_nonzero() == 0
+    assert_same_bits(run(ids.where(ids >= 0, NUM_EXPERTS)), y)
+    assert run(torch.full_like(ids, -1)).count_nonzero() == 0
 
 
 class TestAddingInAnyOrder:
@@ -210,7 +227,7 @@ class TestAddingInAnyOrder:
 
 class TestTensorParallelism:
     @for_tokens(1, 130)
-    @for_sizes((256, 352), (256, 96))
+    @for_sizes((256, 352), (256, 160), (256, 96))
     @for_pairings([Pairing("mxfp4", "mxfp4"), Pairing("mxfp8"), Pairing("fp8_block", "fp8_block_ue8m0")])
     def test_sizes_that_it_leaves(self, backend, pairing, size, num_tokens):
         moe_case(pairing, num_tokens, size).check_on(backend)
@@ -221,17 +238,26 @@ class TestTensorParallelism:
     def test_sizes_that_only_some_formats_take(self, backend, pairing, size, num_tokens):
         moe_case(pairing, num_tokens, size).check_on(backend)
 
-    @for_pairings([Pairing("fp8_block"), Pairing("fp8_block", "fp8_block")])
-    def test_four_shards_cut_on_fp8_blocks_add_up(self, backend, pairing):
-        case = moe_case(pairing, 9, Size(256, 768))
+    def shard(self, case, start, stop):
+        """Those FP8 channels, padded with zeros to whole blocks."""
+        first_block, num_blocks = start // 128, -(-stop // 128) - start // 128
 
-        def shard(name, first_block, num_blocks):
+        def cut(name):
             q, axis = case.arguments[name], 2 if name == "down" else 1
-            data = q.data.narrow(axis, 128 * first_block, 128 * num_blocks)
+            data = torch.zeros_like(q.data)
+            data.narrow(axis, start, stop - start).copy_(q.data.narrow(axis, start, stop - start))
+            data = data.narrow(axis, 128 * first_block, 128 * num_blocks)
             return replaced(q, data=data, scales=q.scales.narrow(axis, first_block, num_blocks))
 
-        shards = (
-            case.but(**{name: shard(name, *blocks) for name in ("gate", "up", "down")})
-            for blocks in ((0, 2), (2, 2), (4, 1), (5, 1))
-        )
+        return case.but(**{name: cut(name) for name in ("gate", "up", "down")})
+
+    @for_tokens(9, 130)
+    @pytest.mark.parametrize(
+        ("input_format", "cuts"),
+        [(None, (256, 512, 640)), ("fp8_block", (256, 512, 640)), (None, (192, 384, 576))],
+        ids=["on_blocks", "on_blocks_rounded", "evenly"],
+    )
+    def test_four_fp8_shards_add_up(self, backend, input_format, cuts, num_tokens):
+        case = moe_case(Pairing("fp8_block", input_format), num_tokens, Size(256, 768))
+        shards = (self.shard(case, start, stop) for start, stop in zip((0, *cuts), (*cuts, 768), strict=True))
         case.check(sum(rank.run(backend).float() for rank in shards).bfloat16())

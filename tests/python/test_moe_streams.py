@@ -63,6 +63,26 @@ def test_a_graph_sees_new_inputs_and_touches_no_memory_but_its_own(moe, num_toke
     assert all((pattern == 0xA5).all() for pattern in patterns)
 
 
+def test_more_graphs_than_counters_were_set_aside_for(moe):
+    """A pool of 256 grows during a capture, and the second generation takes over the first one's."""
+    batch = gpu_batch(9)
+    expected, workspace = moe(*batch), batch.x.new_empty(moe.workspace_bytes(9, 2), dtype=torch.uint8)
+    for _ in range(2):
+        outputs, graphs = (
+            expected.new_zeros(600, *expected.shape),
+            [torch.cuda.CUDAGraph() for _ in range(600)],
+        )
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for graph, out in zip(graphs, outputs, strict=True):
+                graph.capture_begin()
+                moe(*batch, out=out, workspace=workspace)
+                graph.capture_end()
+        for graph in graphs:
+            graph.replay()
+        assert_same_bits(outputs, expected.expand_as(outputs))
+
+
 def test_a_graph_sees_weights_loaded_after_its_capture(moe, gpu_backend):
     batch = gpu_batch(4)
     graph, y = capture(lambda: moe(*batch))
@@ -87,6 +107,6 @@ def test_two_streams_at_once(gpu_backend, sizes, max_sms, in_graphs):
 def test_beside_a_kernel_that_fills_the_gpu(moe):
     batch, matrix = gpu_batch(9), torch.ones(4096, 4096, dtype=torch.bfloat16, device="cuda")
     outputs, _ = run_at_once(
-        replayer(lambda: moe(*batch)), lambda: (matrix @ matrix)[0, 0].clone(), repeats=200
+        replayer(lambda: moe(*batch)), lambda: (matrix @ matrix)[0, 0].clone(), repeats=1000
     )
     assert_same_bits(outputs, moe(*batch).expand_as(outputs))

@@ -16,7 +16,6 @@ from cases import (
     random_batch,
     random_weights,
     replaced,
-    seeded,
 )
 from moesaic import _reference
 
@@ -41,16 +40,6 @@ class TestScales:
         for name, scales in (("gate", [1e-4, 1e-3]), ("up", [1e-3, 1e-4])):
             weights[name] = replaced(weights[name], global_scale=torch.tensor([1.0, *scales, 1, 1, 1, 1, 1]))
         batch = random_batch(3)._replace(topk_ids=torch.tensor([[1, 2], [2, -1], [1, -1]]))
-        assert_matches_reference(backend.run(weights, batch), weights, batch)
-
-    def test_a_global_scale_is_not_folded_into_the_block_scales(self, backend):
-        def with_large_block_scales(matrices):
-            choices = torch.randint(4, matrices.scales.shape, generator=seeded(0))
-            scales = torch.tensor([32.0, 64, 128, 448])[choices].to(torch.float8_e4m3fn)
-            return replaced(matrices, scales=scales, global_scale=2e-5)
-
-        weights = {name: with_large_block_scales(matrices) for name, matrices in random_weights().items()}
-        batch = random_batch(3)
         assert_matches_reference(backend.run(weights, batch), weights, batch)
 
     @pytest.mark.parametrize(("x_gain", "down_gain"), [(2.0**80, 2.0**100), (2.0**-80, 2.0**-100)])

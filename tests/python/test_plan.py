@@ -40,7 +40,11 @@ def test_a_layer_follows_the_plan_for_its_device(device, num_tokens):
 
 
 @for_pairings(PAIRINGS)
-@pytest.mark.parametrize("problem", [DEEPSEEK, LINEAR], ids=["moe", "linear"])
+@pytest.mark.parametrize(
+    "problem",
+    [DEEPSEEK, BASE | {"hidden": 3072, "intermediate": 1024, "top_k": 8}, LINEAR],
+    ids=["many_experts", "few_experts", "linear"],
+)
 def test_every_pairing_fits_every_gpu_and_its_workspace_never_shrinks(problem, pairing):
     problem = problem | pairing._asdict() | {"dtype": pairing.dtype}
     for gpu, shared_bytes in SHARED_BYTES.items():
