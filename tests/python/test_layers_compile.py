@@ -69,7 +69,10 @@ def block_and_tokens(device, seed=0):
     return block, torch.randn(2, 3, block.experts.hidden, generator=seeded(seed)).to(device, torch.bfloat16)
 
 
-def test_a_block_compiles_with_inductor(device):
+def test_a_block_compiles_with_inductor(device, monkeypatch):
+    # Inductor would spend most of the time on trying out vector instructions, for its own C++.
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
+    monkeypatch.setattr("torch._inductor.config.cpp_cache_precompile_headers", False)
     block, x = block_and_tokens(device)
     compiled = torch.compile(block, fullgraph=True, mode="reduce-overhead" if device.type == "cuda" else None)
     for scale in range(1, 5):  # A CUDA graph is captured at the second call, and replayed at the third.

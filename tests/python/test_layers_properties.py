@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import moesaic as ms
 from cases import awkward, awkward_view, seeded
-from pairings import PAIRINGS, STORED_SCALES, Case, in_format, quantized_tokens, uneven_values
+from pairings import PAIRINGS, STORED_SCALES, Case, Pairing, in_format, quantized_tokens, uneven_values
 
 K_MULTIPLES = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32}
 KINDS = ["swiglu", "swiglu_oai", "swiglu_step", "geglu", "geglu_tanh", "relu2"]
@@ -18,6 +18,8 @@ MAX_PAIRS = 1400  # More than a block sorts for itself.
 MAX_DISTINCT_EXPERTS = 13  # More take turns with these. It is a prime, so a lost bit of an id shows.
 # The limits on errors are for averages. So a smaller batch is one of several, which are checked together.
 MIN_CHECKED_TOKENS = 32
+# A GPU rounds these inputs to BF16 once more, so more ties in the intermediate fall the other way.
+TWICE_ROUNDED = Pairing("mxfp4", "fp8_block")
 
 
 def random_ids(generator, shape, num_experts):
@@ -116,8 +118,9 @@ def check_in_any_layout(draw, backend, case, num_tokens, **options):
     case.check(torch.cat(outputs), torch.cat(expected) if is_quantized else None)
 
 
-def num_checked(num_tokens):
-    return num_tokens and num_tokens * -(-MIN_CHECKED_TOKENS // num_tokens)
+def num_checked(num_tokens, pairing):
+    least = MIN_CHECKED_TOKENS * (4 if pairing == TWICE_ROUNDED else 1)
+    return num_tokens and num_tokens * -(-least // num_tokens)
 
 
 def check_experts(draw, backend, routing, expert_counts, max_size):
@@ -145,7 +148,7 @@ def check_experts(draw, backend, routing, expert_counts, max_size):
             second,
         )
 
-    slots = (num_checked(num_tokens), top_k)
+    slots = (num_checked(num_tokens, pairing), top_k)
     inputs = (
         uneven_values(generator, slots[0] + 1, hidden)[1:].to(dtype),
         ROUTINGS[routing](generator, slots, num_experts).to(
@@ -190,5 +193,5 @@ def test_a_linear_layer(backend, data):
         "bias": torch.randn(n, generator=generator) / 2 if draw(st.booleans(), "has a bias") else None,
         "input_scale": STORED_SCALES.get(pairing.input_format),
     }
-    x = uneven_values(generator, num_checked(num_tokens) + 1, k)[1:].to(dtype)
+    x = uneven_values(generator, num_checked(num_tokens, pairing) + 1, k)[1:].to(dtype)
     check_in_any_layout(draw, backend, Case(ms.Linear, arguments, (x,), dtype), num_tokens)

@@ -1,7 +1,7 @@
 """Many calls of mixed sizes, from two threads, give the same bits, end, and keep no memory.
 
 On a GPU each thread has a stream, and a third multiplies matrices. A launch leaves its counters at zero, so
-the only one that can wrap is an exchange's 8-bit number of the call. Each thread takes one round many times.
+the only one that can wrap is an exchange's 8-bit number of the call. Each thread wraps one many times.
 """
 
 import ctypes
