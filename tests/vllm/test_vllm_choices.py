@@ -73,7 +73,10 @@ def test_what_we_cannot_serve_goes_to_vllm_unless_strict(checkpoint, summaries, 
 
 @pytest.mark.parametrize(
     ("variable", "value", "reason"),
-    [("VLLM_BATCH_INVARIANT", "1", "our bits depend on the batch"), ("VLLM_RELOAD_MODE", "direct", "layerwise")],
+    [
+        ("VLLM_BATCH_INVARIANT", "1", "our bits depend on the batch"),
+        ("VLLM_RELOAD_MODE", "direct", "layerwise"),
+    ],
 )
 def test_modes_whose_promise_we_would_break_are_declined(checkpoint, monkeypatch, variable, value, reason):
     monkeypatch.setenv(variable, value)

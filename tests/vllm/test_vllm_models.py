@@ -61,7 +61,9 @@ def test_experts_without_a_gate(checkpoint, monkeypatch, convention):
     from vllm.model_executor.layers.fused_moe import config
 
     # vLLM refuses them on a CPU, where its own kernels lack them.
-    monkeypatch.setattr(config, "current_platform", mock.Mock(wraps=config.current_platform, is_xpu=lambda: True))
+    monkeypatch.setattr(
+        config, "current_platform", mock.Mock(wraps=config.current_platform, is_xpu=lambda: True)
+    )
     model = checkpoint("nemotron_h", convention)
     with running(model) as llm:
         assert_generates_like(llm, model)
@@ -108,7 +110,7 @@ def test_a_compiled_model_gives_the_same_logits(checkpoint, monkeypatch, convent
 
 
 def assert_close(actual, expected):
-    """Input scales that are stored as reciprocals lose a bit. Rounding the inputs otherwise would cost 0.03."""
+    """Input scales that are stored as reciprocals lose a bit. Other rounding of the inputs costs 0.03."""
     assert (actual.float() - expected.float()).norm() <= 2e-3 * expected.float().norm()
 
 

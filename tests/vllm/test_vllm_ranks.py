@@ -28,7 +28,13 @@ def run_rank(rank, port, action, folder, settings, options):
         mock.patch.dict(os.environ, {name: str(value) for name, value in launch.items()}),
         # vLLM balances loads on GPUs only, but nothing in its way through gloo needs one.
         mock.patch("vllm.platforms.cpu.CpuPlatform.supports_eplb", return_value=True),
-        running(mock.Mock(folder=folder), "strict", settings, distributed_executor_backend="external_launcher", **options) as llm,
+        running(
+            mock.Mock(folder=folder),
+            "strict",
+            settings,
+            distributed_executor_backend="external_launcher",
+            **options,
+        ) as llm,
     ):
         return action(llm, rank)
 
@@ -92,7 +98,8 @@ def test_expert_parallel_shards_add_up(on_ranks, checkpoint, family, convention)
 
 
 @pytest.mark.parametrize(
-    ("options", "exchange"), [({"data_parallel_size": NUM_RANKS}, "0"), (DATA_PARALLEL, "0"), (DATA_PARALLEL, "1")]
+    ("options", "exchange"),
+    [({"data_parallel_size": NUM_RANKS}, "0"), (DATA_PARALLEL, "0"), (DATA_PARALLEL, "1")],
 )
 def test_data_parallel_ranks_trade_tokens(on_ranks, checkpoint, options, exchange):
     model = checkpoint("deepseek_v3", "modelopt:nvfp4")
@@ -139,8 +146,15 @@ def before_and_after_balancing(llm, _):
 
 def test_the_load_balancer_moves_experts_between_ranks(on_ranks, checkpoint):
     model = checkpoint("deepseek_v3", "modelopt:nvfp4")
-    balancer = {"num_redundant_experts": 2, "use_async": False, "communicator": "torch_gloo", "step_interval": 100}
-    results = on_ranks(before_and_after_balancing, model, enable_eplb=True, eplb_config=balancer, **EXPERT_PARALLEL)
+    balancer = {
+        "num_redundant_experts": 2,
+        "use_async": False,
+        "communicator": "torch_gloo",
+        "step_interval": 100,
+    }
+    results = on_ranks(
+        before_and_after_balancing, model, enable_eplb=True, eplb_config=balancer, **EXPERT_PARALLEL
+    )
     for before, after, _ in results:
         assert_all_agree([before, after], model)
     assert any(has_moved for *_, has_moved in results)

@@ -108,7 +108,9 @@ def test_a_reload_is_in_place_and_like_a_fresh_start(checkpoint, family, convent
         _, fresh = generate(llm)
 
     def addresses():
-        return {name: tensor.data_ptr() for name, tensor in model_of(llm).named_parameters() if tensor.numel()}
+        return {
+            name: tensor.data_ptr() for name, tensor in model_of(llm).named_parameters() if tensor.numel()
+        }
 
     with running(first, settings=settings) as llm:
         old_addresses = addresses()
@@ -122,7 +124,10 @@ def test_a_reload_is_in_place_and_like_a_fresh_start(checkpoint, family, convent
 def test_writing_to_released_weights_is_refused(checkpoint, part):
     key = f"model.layers.0.{part}.weight"
     model = checkpoint("qwen3_moe", "modelopt:nvfp4")
-    with running(model) as llm, pytest.raises(RuntimeError, match="Change weights with vLLM's reload_weights"):
+    with (
+        running(model) as llm,
+        pytest.raises(RuntimeError, match="Change weights with vLLM's reload_weights"),
+    ):
         model_of(llm).load_weights([(key, model.matrices[key.removesuffix(".weight")].data)])
 
 

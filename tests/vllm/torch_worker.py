@@ -7,8 +7,9 @@ attention, and those for BF16 experts, which run where the plugin is off.
 
 import torch
 import torch.nn.functional as F
-from vllm.v1.worker.cpu_worker import CPUWorker  # isort: skip
+from vllm.v1.worker.cpu_worker import CPUWorker
 
+# isort: split
 from vllm import _cpu_ops
 from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d
 
@@ -111,7 +112,9 @@ def chunk_gated_delta_rule_cpu(
 
 
 @replaces
-def fused_sigmoid_gating_delta_rule_update_cpu(*, A_log, dt_bias, q, k, v, a, b, initial_state_source, **rest):
+def fused_sigmoid_gating_delta_rule_update_cpu(
+    *, A_log, dt_bias, q, k, v, a, b, initial_state_source, **rest
+):
     g, beta = fused_gdn_gating_cpu(A_log=A_log, a=a, b=b, dt_bias=dt_bias)
     inputs = {"query": q, "key": k, "value": v, "g": g, "beta": beta, "initial_state": initial_state_source}
     return chunk_gated_delta_rule_cpu(**inputs, **rest)[0].transpose(0, 1)

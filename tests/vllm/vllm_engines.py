@@ -41,7 +41,7 @@ def running(checkpoint, switch="strict", settings=None, **options):
         mock.patch.dict(os.environ, variables, MOESAIC_VLLM=switch),  # vLLM sets variables of its own too.
         # These two would take nine tenths of the time: importing vLLM afresh, and walking all its objects.
         mock.patch.object(registry, "_run_in_subprocess", lambda function: function()),
-        mock.patch.object(gc, "collect", lambda *_: 0),
+        mock.patch.object(gc, "collect", return_value=0),
         mock.patch("vllm.plugins.plugins_loaded", False),  # Or it would look for them once in a process.
         # Or vLLM would compile some small functions of an eager model too.
         torch.compiler.set_stance("force_eager" if options.get("enforce_eager", True) else "default"),
@@ -58,7 +58,11 @@ def model_of(llm):
 
 
 def expert_layers(model):
-    return [module for module in model.modules() if hasattr(module, "get_expert_weights") and hasattr(module, "quant_method")]
+    return [
+        module
+        for module in model.modules()
+        if hasattr(module, "get_expert_weights") and hasattr(module, "quant_method")
+    ]
 
 
 def generate(llm, prompt=PROMPT, num_new_tokens=NUM_NEW_TOKENS):

@@ -77,7 +77,8 @@ _PROJECTION = re.compile(r"(?<!kv_b)(_proj|_proj_with_mqa|in_proj_qkv|in_proj_z)
 _EMBEDDING = re.compile(r"(embed_tokens|embeddings?)\.weight$")
 _ROUTER = re.compile(r"\.(gate|router)\.")
 _IGNORED = (
-    *("lm_head", "mlp.gate", "mixer.gate", "shared_expert_gate", "in_proj_a", "in_proj_b", "conv1d", "mtp.fc"),
+    *("lm_head", "mlp.gate", "mixer.gate", "shared_expert_gate"),
+    *("in_proj_a", "in_proj_b", "conv1d", "mtp.fc"),
     "kv_b_proj",  # That is left to vLLM, which has no quantised kernels for most CPUs.
 )
 _INPUT_AMAX = 64.0  # What calibration is taken to have found.
@@ -171,8 +172,8 @@ def _random(key, old):
 def _route_without_ties(values):
     """Rounding would tip a near tie either way, and with it the logits.
 
-    So the first channels of a token's embedding rank the experts, routers read only those, and no layer writes
-    to them.
+    So the first channels of a token's embedding rank the experts, routers read only those, and no layer
+    writes to them.
     """
     num_experts = len(next(value for key, value in values.items() if _ROUTER.search(key)))
     for key, value in values.items():

@@ -111,7 +111,8 @@ class Engine:
         model_class, architecture = get_model_architecture(self.model_config)
         modules = [base.__module__ for base in model_class.__mro__ if issubclass(base, torch.nn.Module)]
         if all(
-            module.startswith(("torch.", *_MODELS[kind])) and not any(word in module for word in _OTHER_MODELS)
+            module.startswith(("torch.", *_MODELS[kind]))
+            and not any(word in module for word in _OTHER_MODELS)
             for module in modules
         ):
             return None

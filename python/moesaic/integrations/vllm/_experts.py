@@ -124,7 +124,8 @@ class ExpertsMethod(FusedMoEMethodBase):
         shared_experts: Any,
         shared_experts_input: torch.Tensor | None,
     ) -> Any:
-        if self.formats.uses_exchange:  # vLLM's kernel skips an empty batch, for which other ranks would wait.
+        # vLLM's kernel skips an empty batch, for which other ranks would wait.
+        if self.formats.uses_exchange:
             return self.moe_kernel.fused_experts.layer(x, topk_ids, topk_weights)
         return self.moe_kernel.apply(
             hidden_states=x,

@@ -118,7 +118,9 @@ def _init_linear(stock: Callable[..., None], layer: Any, *args: Any, **kwargs: A
     if not _linear.is_projection(layer, is_plain):
         reason, is_wanted = "not an attention or MLP projection, or the model reads its weights itself", False
     else:
-        is_wanted = engine.settings.layers != "experts" and (not is_plain or bool(engine.settings.dense_format))
+        is_wanted = engine.settings.layers != "experts" and (
+            not is_plain or bool(engine.settings.dense_format)
+        )
         if (objection := _early_objection(engine, "linear", layer)) is None:
             objection = _linear.can_implement(engine, layer, source)[1]
         if objection is None:

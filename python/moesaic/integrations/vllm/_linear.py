@@ -40,7 +40,9 @@ def is_projection(layer: Any, is_plain: bool) -> bool:
     """Whether it is one of the language model's, which does nothing with it but call it."""
     class_name = type(layer).__name__
     # That one has a kernel of its own for BF16 weights.
-    is_known = class_name in _LAYER_CLASSES or (class_name == "DeepSeekV2FusedQkvAProjLinear" and not is_plain)
+    is_known = class_name in _LAYER_CLASSES or (
+        class_name == "DeepSeekV2FusedQkvAProjLinear" and not is_plain
+    )
     is_in_encoder = any(word in layer.prefix for word in _ENCODERS)
     return is_known and layer.prefix.rpartition(".")[2] in _PROJECTIONS and not is_in_encoder
 

@@ -38,7 +38,9 @@ class SourceParameters:
             raise ValueError(f"moesaic cannot load {layer_name}: {error}") from error
         for name in self._names:
             empty: Any = frozen(getattr(layer, name).data.new_empty(0))
-            empty.weight_loader = _refusing_loader(f"{name} of {layer_name}", getattr(layer, "expert_map", None))
+            empty.weight_loader = _refusing_loader(
+                f"{name} of {layer_name}", getattr(layer, "expert_map", None)
+            )
             layer.register_parameter(name, empty)
 
     def _scales(self, layer: Any) -> list[torch.Tensor]:
