@@ -132,13 +132,19 @@ class Linear(PackedModule[LinearConfig]):
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def _aligned(matrix: torch.Tensor) -> torch.Tensor:
-    """The matrix itself if the kernel can read it, and otherwise a padded copy."""
-    (num_rows, k), (row_stride, column_stride) = matrix.shape, matrix.stride()
+def is_aligned(matrix: torch.Tensor) -> bool:
+    """Whether the kernel can read plain weights where they are."""
+    k, (row_stride, column_stride) = matrix.shape[1], matrix.stride()
     piece = _ROW_ALIGNMENT // matrix.element_size()
     has_whole_pieces = column_stride == 1 and k % piece == 0 and row_stride % piece == 0
-    if has_whole_pieces and row_stride >= k and matrix.data_ptr() % _ROW_ALIGNMENT == 0:
+    return has_whole_pieces and row_stride >= k and matrix.data_ptr() % _ROW_ALIGNMENT == 0
+
+
+def _aligned(matrix: torch.Tensor) -> torch.Tensor:
+    """The matrix itself if the kernel can read it, and otherwise a padded copy."""
+    if is_aligned(matrix):
         return matrix
+    (num_rows, k), piece = matrix.shape, _ROW_ALIGNMENT // matrix.element_size()
     padded = matrix.new_zeros(num_rows, k + -k % piece)
     padded[:, :k] = matrix
     return padded

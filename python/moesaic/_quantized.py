@@ -9,11 +9,11 @@ from moesaic._arguments import as_name, check_tensors
 from moesaic._config import PLAIN_FORMATS
 from moesaic._native import lib
 
-_FLOATING_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_FP4_DTYPES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
+FLOATING_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+FP4_DTYPES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
 _E4M3_DTYPES = (torch.float8_e4m3fn,)
-_UE8M0_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
-_FP8_SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, *_UE8M0_DTYPES)
+UE8M0_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
+_FP8_SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, *UE8M0_DTYPES)
 
 _Block = tuple[int | None, int | None]  # The rows and columns that share a scale. None is all of them.
 _TOKEN_BLOCK = (1, 128)
@@ -29,17 +29,18 @@ class _Format(NamedTuple):
 
     @property
     def weights_per_byte(self) -> int:
-        return 2 if self.data_dtypes is _FP4_DTYPES else 1
+        return 2 if self.data_dtypes is FP4_DTYPES else 1
 
 
 _FORMATS = {
-    "nvfp4": _Format(_FP4_DTYPES, _E4M3_DTYPES, ((1, 16),), k_multiple=16),
-    "mxfp4": _Format(_FP4_DTYPES, _UE8M0_DTYPES, ((1, 32),), k_multiple=32),
-    "mxfp8": _Format(_E4M3_DTYPES, _UE8M0_DTYPES, ((1, 32),), k_multiple=32),
+    "nvfp4": _Format(FP4_DTYPES, _E4M3_DTYPES, ((1, 16),), k_multiple=16),
+    "mxfp4": _Format(FP4_DTYPES, UE8M0_DTYPES, ((1, 32),), k_multiple=32),
+    "mxfp8": _Format(_E4M3_DTYPES, UE8M0_DTYPES, ((1, 32),), k_multiple=32),
     "fp8_block": _Format(_E4M3_DTYPES, _FP8_SCALE_DTYPES, ((128, 128), _TOKEN_BLOCK)),
     "fp8_channel": _Format(_E4M3_DTYPES, _FP8_SCALE_DTYPES, ((1, None),)),
     "fp8_tensor": _Format(_E4M3_DTYPES, _FP8_SCALE_DTYPES, ((None, None),)),
 }
+QUANTIZED_FORMATS = tuple(_FORMATS)
 
 Fields = tuple[str, torch.Tensor, torch.Tensor | None, torch.Tensor | None]
 
@@ -132,7 +133,7 @@ def quantize(
         format = "fp8_block"
     traits = _traits_of(format, "fp8_block_ue8m0")
     check_tensors(w=w)
-    if w.dtype not in _FLOATING_DTYPES:
+    if w.dtype not in FLOATING_DTYPES:
         raise TypeError(
             f"w has dtype {w.dtype}, but must be bfloat16, float16, float32 or float64. Convert it."
         )
@@ -173,12 +174,17 @@ def as_fields(matrices: QuantizedTensor | torch.Tensor) -> Fields:
     return matrices.format, matrices.data, scales, matrices.global_scale
 
 
+def scale_block(format: str) -> _Block:
+    """Of quantised weights."""
+    return _FORMATS[format].blocks[0]
+
+
 def cut_multiple(format: str) -> int:
     """Weights cut at multiples of this, along N or K, keep their scale blocks whole.
 
     A scale for a whole row or matrix sets no limit, and neither does a format that is not quantised.
     """
-    block = _FORMATS[format].blocks[0] if format in _FORMATS else ()
+    block = scale_block(format) if format in _FORMATS else ()
     return math.lcm(*(step for step in block if step is not None))
 
 
@@ -279,7 +285,7 @@ def _as_float32_per_matrix(name: str, values: torch.Tensor | float, data: torch.
     if isinstance(values, int | float):
         values = torch.tensor(values, dtype=torch.float32, device=data.device)
     check_tensors(**{name: values})
-    if values.dtype not in _FLOATING_DTYPES:
+    if values.dtype not in FLOATING_DTYPES:
         raise TypeError(f"{name} has dtype {values.dtype}, but must be torch.float32. Convert it.")
     _check_device(name, values, data)
     return _one_per_matrix(name, values.detach().float(), data.shape)

@@ -5,11 +5,8 @@ import os
 import subprocess
 import sys
 from importlib import metadata
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-import torch
 
 import tiny_models
 from moesaic import __version__
@@ -180,19 +177,6 @@ def test_bench_keeps_the_cells_before_a_failure(moesaic, monkeypatch):
     )
     assert (status, err) == (1, "Error: The device failed.\n")
     assert [cell["tokens"] for cell in json.loads(out)["cells"]] == [1]
-
-
-@pytest.mark.parametrize(("has_all_run", "output_path"), [(True, Path("out.csv")), (False, None)])
-def test_bench_hands_a_testlist_on(moesaic, monkeypatch, has_all_run, output_path):
-    calls = []
-    module = SimpleNamespace(run_testlist=lambda *arguments: calls.append(arguments) or has_all_run)
-    monkeypatch.setitem(sys.modules, "moesaic.testlist", module)
-    output = ["--output_path", output_path] if output_path else []
-    status, _, _ = moesaic("bench", "--testlist", "list.txt", "--device", "cpu", *output)
-    assert (status, calls) == (
-        0 if has_all_run else 1,
-        [(Path("list.txt"), output_path, torch.device("cpu"))],
-    )
 
 
 @pytest.mark.parametrize(("tokens", "expected_status"), [("1,1000000", 0), ("1000000", 1)])

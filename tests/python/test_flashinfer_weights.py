@@ -1,6 +1,5 @@
 """Weights that come with each call are converted once, freed with their source, and never served stale."""
 
-import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +12,7 @@ from cases import MAX_LINEAR_ERROR, assert_close, assert_same_bits
 from flashinfer_cases import SMALL, ExpertCase, ProductCase
 from moesaic._layer import Layer
 from moesaic.compat import flashinfer
+from moesaic.compat.flashinfer import _cache
 from streams import capture
 
 CASES = {
@@ -47,7 +47,7 @@ def conversions(monkeypatch):
         seen.append(weakref.ref(packed.untyped_storage()))
         pack(self, weights, packed)
 
-    gc.collect()  # Earlier tests' weights, which a refresh would convert too.
+    monkeypatch.setattr(_cache, "_entries", {})  # Or a refresh would convert earlier tests' weights too.
     monkeypatch.setattr(Layer, "pack", recorded)
     return seen
 

@@ -204,6 +204,15 @@ def test_no_file_is_written_without_a_path(tmp_path, monkeypatch, capsys):
     assert list(tmp_path.iterdir()) == [testlist]
 
 
+@pytest.mark.parametrize(("other_line", "status"), [("", 0), ("-R rmsnorm", 1)])
+def test_the_command_runs_a_list(moesaic, tmp_path, other_line, status):
+    testlist, output = tmp_path / "list.txt", tmp_path / "out.csv"
+    testlist.write_text(f"{PRODUCT}\r\n{other_line}", encoding="utf-8-sig")
+    outcome = moesaic("bench", "--testlist", testlist, "--output_path", output, "--device", "cpu")
+    (row,) = csv.DictReader(output.read_text().splitlines())
+    assert (outcome.status, cells(row, "routine m resolved_backend")) == (status, ["mm_fp4", "5", "cpu"])
+
+
 SPACES = st.text(" \t\xa0\u3000\u200b\x0c", min_size=1, max_size=3)
 ENCODINGS = [
     (b"", "utf-8"),

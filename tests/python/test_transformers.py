@@ -1,6 +1,7 @@
 """from_pretrained and experts_implementation="moesaic", beyond each family's logits."""
 
 import copy
+import re
 import subprocess
 import sys
 import warnings
@@ -183,6 +184,18 @@ class TestFromPretrained:
         edit_json(save(dense_model(), tmp_path) / "config.json", **changes)
         with pytest.raises(ValueError, match=message):
             ms.from_pretrained(tmp_path)
+
+    def test_a_model_that_reads_its_linear_layers_weights_is_refused(self, tmp_path):
+        with pytest.raises(ValueError, match=r"model_type is 'mamba' .* only calls its linear layers"):
+            ms.from_pretrained(save(family("mamba"), tmp_path), "fp8_channel")
+
+    def test_a_terminal_is_shown_a_bar(self, saved, monkeypatch, capsys):
+        ms.from_pretrained(saved)
+        assert "Loading" not in capsys.readouterr().err
+        monkeypatch.setenv("TTY_COMPATIBLE", "1")
+        monkeypatch.setenv("TERM", "xterm")
+        ms.from_pretrained(saved)
+        assert re.search(r"Loading .*100%", capsys.readouterr().err)
 
 
 class TestSwitch:

@@ -51,7 +51,7 @@ _NEMOTRON = _GROUPED | {
 _V4 = _ROUTED | {"q_lora_rank": 32, "o_groups": 2, "o_lora_rank": 16, "head_dim": 32, "swiglu_limit": 1.0}
 _V4 |= {"num_key_value_heads": 1, "layer_types": ["sliding_attention"] * 2}
 
-# Each has two layers, the second with experts. Values reach the clamps.
+# Each has experts in its second layer. Values reach the clamps.
 FAMILIES = {
     "granitemoe": _NUMBERED,
     "qwen3_moe": {"moe_intermediate_size": INTERMEDIATE, "num_experts": NUM_EXPERTS, "norm_topk_prob": True},
@@ -74,7 +74,9 @@ FAMILIES = {
     "mixtral": _NUMBERED,
     "minimax_m2": _NUMBERED | {"head_dim": 32},
     "nemotron_h": _NEMOTRON,
-    "nemotron_h with a latent": _NEMOTRON | {"moe_latent_size": 32},
+    "nemotron_h with Mamba and a latent": _NEMOTRON
+    | {"layers_block_type": ["mamba", "moe", "attention"], "moe_latent_size": 32}
+    | {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 16, "n_groups": 2, "chunk_size": 8},
     "gpt_oss": _NUMBERED | {"head_dim": 32},
 }
 

@@ -143,19 +143,23 @@ def test_settings_are_part_of_the_compile_caches_key(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("generation", "convention", "expected"),
+    ("gpu", "convention", "expected"),
     [
-        (9, "modelopt:nvfp4", "moesaic: 2 qkv_proj, 2 o_proj, 2 experts: nvfp4 weights, 16-bit inputs"),
-        (12, "modelopt:nvfp4", "moesaic: 2 qkv_proj, 2 o_proj, 2 experts: nvfp4 weights, nvfp4 inputs"),
-        (9, "fp8:fp8_block", "qkv_proj: vLLM's FP8 linear kernels are faster"),
-        (10, "modelopt:nvfp4", "qkv_proj: vLLM's kernels use this GPU's tcgen05"),
+        ("h100", "modelopt:nvfp4", "moesaic: 2 qkv_proj, 2 o_proj, 2 experts: nvfp4 weights, 16-bit inputs"),
+        (
+            "rtx-5090",
+            "modelopt:nvfp4",
+            "moesaic: 2 qkv_proj, 2 o_proj, 2 experts: nvfp4 weights, nvfp4 inputs",
+        ),
+        ("h100", "fp8:fp8_block", "qkv_proj: vLLM's FP8 linear kernels are faster"),
+        ("b200", "modelopt:nvfp4", "qkv_proj: vLLM's kernels use this GPU's tcgen05"),
     ],
 )
-def test_the_choice_on_each_gpu(checkpoint, summaries, monkeypatch, generation, convention, expected):
+def test_the_choice_on_each_gpu(checkpoint, summaries, monkeypatch, gpu, convention, expected):
     """The layers are still the CPU's."""
     from moesaic.integrations.vllm._engine import Engine
 
-    monkeypatch.setattr(Engine, "generation", generation)
+    monkeypatch.setattr(Engine, "gpu", gpu)
     model = checkpoint("qwen3_moe", convention)
     is_slower = not expected.startswith("moesaic")
     if is_slower:

@@ -50,10 +50,14 @@ def test_a_model_gives_the_logits_of_transformers(checkpoint, summaries, family,
     assert any("moesaic:" in line and "experts" in line for line in summary.splitlines())
 
 
-def test_experts_in_mxfp4_beside_fp8(checkpoint):
+def test_experts_in_mxfp4_beside_fp8(checkpoint, summaries, tmp_path):
     model = checkpoint("qwen3_moe", "fp8_experts:mxfp4")
     with running(model) as llm:
         assert_generates_like(llm, model)
+
+    model = model.copy(tmp_path, lambda _, config: config["quantization_config"].update(scale_fmt="UE8M0"))
+    with running(model, settings={"input_format": "checkpoint"}):
+        assert "2 experts: mxfp4 weights, fp8_block_ue8m0 inputs" in summaries[1]
 
 
 @pytest.mark.parametrize("convention", ["modelopt:nvfp4", "compressed:nvfp4", "compressed:fp8_tensor"])

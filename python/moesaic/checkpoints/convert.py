@@ -5,11 +5,10 @@ from collections.abc import Iterable
 import torch
 
 from moesaic._experts import PLAIN_DTYPES, decode, encode
-from moesaic._quantized import QuantizedTensor, cut_multiple
+from moesaic._quantized import QuantizedTensor, cut_multiple, scale_block
 from moesaic._weights import Matrices
 
 EVERYTHING = slice(None)
-_SCALE_BLOCKS = {"nvfp4": (1, 16), "mxfp4": (1, 32), "mxfp8": (1, 32), "fp8_block": (128, 128)}
 
 
 def cut(name: str, matrix: Matrices, rows: slice = EVERYTHING, columns: slice = EVERYTHING) -> Matrices:
@@ -17,11 +16,10 @@ def cut(name: str, matrix: Matrices, rows: slice = EVERYTHING, columns: slice = 
     if isinstance(matrix, torch.Tensor):
         return matrix[rows, columns]
     row_run, column_run = range(matrix.shape[0])[rows], range(matrix.shape[1])[columns]
-    scales = matrix.scales
+    scales, (block_rows, block_columns) = matrix.scales, scale_block(matrix.format)
     if matrix.format == "fp8_channel":
         scales = scales[rows]
-    elif matrix.format in _SCALE_BLOCKS:
-        block_rows, block_columns = _SCALE_BLOCKS[matrix.format]
+    elif block_rows and block_columns:
         scales = scales[_blocks_of(name, row_run, block_rows), _blocks_of(name, column_run, block_columns)]
     per_byte = matrix.shape[1] // max(matrix.data.shape[1], 1)
     data = matrix.data[rows, column_run.start // per_byte : column_run.stop // per_byte]

@@ -5,12 +5,10 @@ import torch
 from moesaic._config import PLAIN_FORMATS
 from moesaic._experts import STORED_SCALE_FORMATS
 from moesaic._linear import Linear
-from moesaic._quantized import QuantizedTensor, cut_multiple
+from moesaic._quantized import QUANTIZED_FORMATS, QuantizedTensor, cut_multiple
 from moesaic.checkpoints.convert import EVERYTHING, convert
 from moesaic.checkpoints.inputs import AUTO, choose_input_format
 from moesaic.checkpoints.modules import StoredModule
-
-QUANTIZED_FORMATS = ("nvfp4", "mxfp4", "mxfp8", "fp8_block", "fp8_channel", "fp8_tensor")
 
 
 def check_dense_format(dense_format: str | None) -> None:

@@ -15,7 +15,7 @@ def choose_input_format(
     """`own` is the checkpoint's input format for these weights, and `has_scales` whether it is calibrated."""
     if asked == AUTO:
         is_usable = own is not None and (has_scales or own not in STORED_SCALE_FORMATS)
-        return own if is_usable and _has_tensor_cores(format, own, device) else None
+        return own if is_usable and has_tensor_cores(format, own, device) else None
     if asked in STORED_SCALE_FORMATS and not (asked == own and has_scales):
         raise ValueError(
             f"input_format is {asked!r}, which needs calibrated scales, but {place} has none for that. "
@@ -24,7 +24,7 @@ def choose_input_format(
     return asked
 
 
-def _has_tensor_cores(format: str, input_format: str | None, device: torch.device | str) -> bool:
+def has_tensor_cores(format: str, input_format: str | None, device: torch.device | str) -> bool:
     """Elsewhere, rounded inputs are multiplied in 16 bits, which loses accuracy and gains no speed."""
     problem = {"format": format, "input_format": input_format, "gpu": device, **_PREFILL}
     if not supports(**problem)[0]:

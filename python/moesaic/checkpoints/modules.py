@@ -6,14 +6,12 @@ from typing import NamedTuple
 import torch
 
 from moesaic._experts import STORED_SCALE_FORMATS
-from moesaic._quantized import QuantizedTensor
+from moesaic._quantized import FP4_DTYPES, UE8M0_DTYPES, QuantizedTensor
 from moesaic._weights import Matrices
 from moesaic.checkpoints.files import Checkpoint
 from moesaic.checkpoints.schemes import Formats, Scheme
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_EXPONENT_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
-_FP4_DTYPES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
 
 # What follows a module's name in the key of each of its tensors. Stacked experts have "_" for the dot.
 DATA = (".weight", ".weight_packed", "", "_blocks", "_weight", "_weight.blocks")
@@ -112,7 +110,7 @@ def _quantized(
 ) -> tuple[QuantizedTensor, str | None]:
     """Also gives the input format."""
     place = checkpoint.place(key)
-    if scheme.method is None or data.dtype not in (*_FP4_DTYPES, torch.float8_e4m3fn):
+    if scheme.method is None or data.dtype not in (*FP4_DTYPES, torch.float8_e4m3fn):
         raise ValueError(
             f"{place} is {data.dtype}, but {scheme.source} names no scheme that stores that. "
             "Use the config that came with these weights."
@@ -150,11 +148,11 @@ def _choose_formats(
     scheme: Scheme, module: str, data: torch.Tensor, scales: torch.Tensor, place: str
 ) -> Formats:
     *experts, num_rows, row_bytes = data.shape
-    if data.dtype in _FP4_DTYPES:
-        possible = ["mxfp4" if scales.dtype in _EXPONENT_DTYPES else "nvfp4"]
+    if data.dtype in FP4_DTYPES:
+        possible = ["mxfp4" if scales.dtype in UE8M0_DTYPES else "nvfp4"]
     else:  # Several fit a small matrix.
         counts = {
-            "mxfp8": num_rows * row_bytes // 32 if scales.dtype in _EXPONENT_DTYPES else None,
+            "mxfp8": num_rows * row_bytes // 32 if scales.dtype in UE8M0_DTYPES else None,
             "fp8_tensor": 1,
             "fp8_channel": num_rows,
             "fp8_block": -(-num_rows // 128) * -(-row_bytes // 128),

@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from moesaic._json import Fields
+from moesaic._quantized import scale_block
 from moesaic.checkpoints.files import Checkpoint
 
 _MODELOPT_FILE = "hf_quant_config.json"
-_BLOCK = [128, 128]
+_BLOCK = list(scale_block("fp8_block"))
 
 
 class Formats(NamedTuple):
@@ -91,7 +92,6 @@ _MODELOPT_ALGORITHMS = {
     "fp8_pb_wo": Formats("fp8_block", None),
     "mxfp8": Formats("mxfp8", "mxfp8"),
 }
-_GROUP_SIZES = {"nvfp4": 16, "mxfp8": 32, "fp8_block": 128}
 
 
 def _read_modelopt(fields: Fields) -> Scheme:
@@ -111,9 +111,14 @@ def _modelopt_layers(fields: Fields) -> dict[str, Formats]:
 def _modelopt_formats(fields: Fields, key: str = "quant_algo") -> Formats:
     if (formats := _MODELOPT_ALGORITHMS.get(fields.name(key))) is None:
         raise fields.refusal(key, f"one of {', '.join(_MODELOPT_ALGORITHMS).upper()}")
-    if (size := _GROUP_SIZES.get(formats.weights)) and fields.size("group_size", default=size) != size:
+    if (size := scale_block(formats.weights)[1]) and fields.size("group_size", default=size) != size:
         raise fields.refusal("group_size", f"{size} for {formats.weights}")
     return formats
+
+
+def fp8_block_inputs(fields: Fields) -> str:
+    """The input format that goes with block scales, by the settings of an "fp8" checkpoint."""
+    return "fp8_block_ue8m0" if fields.name("scale_fmt") == "ue8m0" else "fp8_block"
 
 
 def _read_fp8(fields: Fields, config: Fields) -> Scheme:
@@ -124,8 +129,7 @@ def _read_fp8(fields: Fields, config: Fields) -> Scheme:
     if fields.optional("weight_block_size", _BLOCK) != _BLOCK:
         raise fields.refusal("weight_block_size", str(_BLOCK))
 
-    block_inputs = "fp8_block_ue8m0" if fields.name("scale_fmt") == "ue8m0" else "fp8_block"
-    is_static = activations == "static"
+    block_inputs, is_static = fp8_block_inputs(fields), activations == "static"
     defaults = [Formats("fp8_block", "fp8_tensor" if is_static else block_inputs)]
     if not fields.has("weight_block_size"):
         defaults.insert(0, Formats("fp8_tensor", "fp8_tensor" if is_static else "fp8_channel"))

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 
 from moesaic._arguments import as_name, check_tensors
+from moesaic._quantized import FLOATING_DTYPES, cut_multiple
 
-BLOCK_SIZES = {"nvfp4": 16, "mxfp4": 32}
 CODE_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
 # FlashInfer labels the scale bytes of either format as either of the first two.
 SCALE_DTYPES = (torch.uint8, torch.float8_e4m3fn, torch.float8_e8m0fnu)
-FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def as_choice(name: str, value: Any, choices: Collection[str]) -> str:
@@ -41,7 +40,7 @@ def check_shape(name: str, tensor: torch.Tensor, shape: tuple[int, ...], meaning
 
 
 def check_whole_blocks(name: str, k: int, format: str) -> None:
-    if k % (block_size := BLOCK_SIZES[format]) != 0:
+    if k % (block_size := cut_multiple(format)) != 0:
         raise ValueError(
             f"{name} has {k} values along K, but {format} needs a multiple of {block_size}, its scale block. "
             f"Pad it with zeros to {k + -k % block_size}."
@@ -50,7 +49,7 @@ def check_whole_blocks(name: str, k: int, format: str) -> None:
 
 def as_global_scale(name: str, scale: Any, device: torch.device, num_experts: int = 1) -> torch.Tensor:
     """As float32 [1] or [num_experts]. It is a view, if the scale was float32 already."""
-    check_tensor(name, scale, FLOAT_DTYPES, device)
+    check_tensor(name, scale, FLOATING_DTYPES, device)
     if scale.numel() not in (1, num_experts):
         others = f", or one for each of the {num_experts} experts" if num_experts > 1 else ""
         raise ValueError(f"{name} has shape {list(scale.shape)}, but must hold one value{others}.")

@@ -8,6 +8,8 @@ import torch
 from moesaic._arguments import as_flag, as_integer
 from moesaic._config import LinearConfig
 from moesaic._layer import Layer
+from moesaic._linear import is_aligned
+from moesaic._quantized import cut_multiple
 from moesaic._weights import LinearWeights
 from moesaic.compat.flashinfer import _checks, _layouts
 from moesaic.compat.flashinfer._cache import converted, outside_compiler, refuse_under_capture
@@ -18,7 +20,6 @@ from moesaic.compat.flashinfer._weights import Matrix, MatrixOptions, as_quantiz
 
 _BACKENDS = ("auto", "cudnn", "cutlass", "cute-dsl", "b12x", "trtllm")
 _OUT_DTYPES = (torch.bfloat16, torch.float16)
-_ROW_ALIGNMENT = 8  # In bfloat16 values. The kernel copies a plain matrix's rows in pieces of this size.
 
 
 @outside_compiler
@@ -100,7 +101,7 @@ def tinygemm_bf16(
     if bias is not None:  # Our kernel would need a packed copy of it, which could go stale.
         check_shape("bias", bias, (n,), "one for each row of weight")
         torch.addmm(bias.detach(), input, weight.T, out=out)
-    elif weight.is_contiguous() and k % _ROW_ALIGNMENT == 0 and weight.data_ptr() % (2 * _ROW_ALIGNMENT) == 0:
+    elif is_aligned(weight):
         layer, packed = _plain_layer(n, k, input.device)
         layer.run_linear(packed, weight, None, input, out, None)
     else:
@@ -119,7 +120,7 @@ def _plain_layer(n: int, k: int, device: torch.device) -> tuple[Layer, torch.Ten
 
 def _format_of(block_size: Any, use_nvfp4: Any) -> str:
     format = "nvfp4" if as_flag("use_nvfp4", use_nvfp4) else "mxfp4"
-    if as_integer("block_size", block_size) != _checks.BLOCK_SIZES[format]:
+    if as_integer("block_size", block_size) != cut_multiple(format):
         raise ValueError(
             f"block_size is {block_size} with use_nvfp4={use_nvfp4}, which is no format. "
             "Use 16 with True for NVFP4, or 32 with False for MXFP4."

@@ -9,6 +9,7 @@ from moesaic._activation import Activation
 from moesaic._arguments import as_flag, as_integer, as_real
 from moesaic._native import resolve_device
 from moesaic._plan import plan
+from moesaic._quantized import FLOATING_DTYPES, cut_multiple
 from moesaic.compat.flashinfer import _checks, _layouts
 from moesaic.compat.flashinfer._cache import converted, outside_compiler
 from moesaic.compat.flashinfer._checks import as_choice, as_global_scale, check_shape, check_tensor
@@ -219,9 +220,7 @@ class _Weights(NamedTuple):
             check_shape(
                 name, codes, (layer.num_experts, num_rows, k // 2), "experts, rows, and pairs of codes"
             )
-            shape = _layouts.mma_shape(
-                layer.num_experts, num_rows, k // _checks.BLOCK_SIZES[layer.mode.format]
-            )
+            shape = _layouts.mma_shape(layer.num_experts, num_rows, k // cut_multiple(layer.mode.format))
             check_shape(f"{name}_sf", scales, shape, "the view that convert_sf_to_mma_layout gives")
 
 
@@ -310,7 +309,7 @@ def _as_routing(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     for name, tensor, dtypes in (
         ("token_selected_experts", ids, _ID_DTYPES),
-        ("token_final_scales", shares, _checks.FLOAT_DTYPES),
+        ("token_final_scales", shares, FLOATING_DTYPES),
     ):
         check_tensor(name, tensor, dtypes, device)
         check_shape(name, tensor, shape, "top_k for each token of x")

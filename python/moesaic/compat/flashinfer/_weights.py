@@ -7,9 +7,8 @@ import torch
 from moesaic._activation import Activation
 from moesaic._linear import Linear
 from moesaic._moe import MoE
-from moesaic._quantized import QuantizedTensor
+from moesaic._quantized import QuantizedTensor, cut_multiple
 from moesaic.compat.flashinfer import _layouts
-from moesaic.compat.flashinfer._checks import BLOCK_SIZES
 from moesaic.compat.flashinfer._header import Header
 
 
@@ -39,7 +38,7 @@ class Experts:
         format, (w1, w1_sf, w2, w2_sf) = self._options.format, sources
         one = torch.ones((), dtype=torch.float32, device=w1.device)
         w1_scales, w2_scales = (
-            _layouts.from_mma_layout(sf, codes.shape[1], 2 * codes.shape[2] // BLOCK_SIZES[format])
+            _layouts.from_mma_layout(sf, codes.shape[1], 2 * codes.shape[2] // cut_multiple(format))
             for codes, sf in ((w1, w1_sf), (w2, w2_sf))
         )
         names = ("up",) if self._options.activation.kind == "relu2" else ("up", "gate")
@@ -78,7 +77,7 @@ class Matrix:
 
     def _weight(self, codes: torch.Tensor, swizzled: torch.Tensor) -> QuantizedTensor:
         format = self._options.format
-        num_columns = 2 * codes.shape[1] // BLOCK_SIZES[format]
+        num_columns = 2 * codes.shape[1] // cut_multiple(format)
         scales = _layouts.unswizzle(swizzled, len(codes), num_columns, _layouts.SfLayout.layout_128x4)
         if self._options.is_shuffled:
             codes, scales = _layouts.unshuffle_rows(codes.view(torch.uint8)), _layouts.unshuffle_rows(scales)

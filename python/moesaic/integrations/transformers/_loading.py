@@ -57,7 +57,22 @@ def load_model(
         loader.add_experts(model, advance)
     model.config.name_or_path = model.name_or_path = checkpoint.name
     model.save_pretrained = _refuse_to_save
-    return model.eval().requires_grad_(False)
+    model.eval().requires_grad_(False)
+    if config is None:
+        _check_runs(model, checkpoint)
+    return model
+
+
+def _check_runs(model: Any, checkpoint: Checkpoint) -> None:
+    """The families with experts are known to call their linear layers. Other models may reach into them."""
+    try:
+        model(torch.zeros(1, 1, dtype=torch.long, device=model.device), use_cache=False)
+    except (AttributeError, TypeError) as error:
+        raise checkpoint.config.refusal(
+            "model_type",
+            f"that of a model which only calls its linear layers, and does not read their weights ({error}). "
+            "Load this one with transformers",
+        ) from error
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ from vllm.platforms import current_platform
 
 from moesaic._config import PLAIN_FORMATS
 from moesaic._experts import STORED_SCALE_FORMATS
-from moesaic._native import why_no_gpu
-from moesaic._plan import supports
-from moesaic.integrations.vllm._schemes import FP8_FORMATS, Scheme
+from moesaic._native import DeviceSpec, lib, why_no_gpu
+from moesaic._plan import name_or_index, supports
+from moesaic.checkpoints.inputs import has_tensor_cores
+from moesaic.integrations.vllm._schemes import Scheme
 from moesaic.integrations.vllm._settings import Settings
 
 # These fill the parameters from a checkpoint. The others restore tensors in the layout of vLLM's kernels.
@@ -41,9 +42,14 @@ class Engine:
         return torch.device("cuda" if current_platform.is_cuda() else "cpu")
 
     @property
+    def gpu(self) -> torch.device | str:
+        """What layers are planned for."""
+        return self.device
+
+    @property
     def generation(self) -> int:
         """The major compute capability. On a CPU, 0."""
-        return torch.cuda.get_device_capability()[0] if current_platform.is_cuda() else 0
+        return DeviceSpec(*lib.device_spec(name_or_index(self.gpu))).architecture // 10
 
     @property
     def has_dummy_weights(self) -> bool:
@@ -73,8 +79,7 @@ class Engine:
             return scheme.input_format
         if self.settings.names_input_format and _can_take(scheme, wanted):
             return wanted
-        has_tensor_cores = self.generation == 12 or (self.generation != 0 and scheme.format in FP8_FORMATS)
-        return scheme.input_format if has_tensor_cores else None
+        return scheme.input_format if has_tensor_cores(scheme.format, scheme.input_format, self.gpu) else None
 
     def _device_objection(self) -> str | None:
         if not (current_platform.is_cuda() or current_platform.is_cpu()):

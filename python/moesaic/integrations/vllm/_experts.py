@@ -59,7 +59,7 @@ def can_implement(engine: Engine, layer: Any, source: Any) -> tuple[bool, str | 
         activation=activation,
         num_tokens=config.max_num_tokens,
         dtype=config.in_dtype,
-        gpu=engine.device,
+        gpu=engine.gpu,
     )
 
 

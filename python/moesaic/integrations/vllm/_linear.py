@@ -19,7 +19,7 @@ from moesaic._quantized import quantize
 from moesaic._weights import Matrices
 from moesaic.integrations.vllm._engine import Engine
 from moesaic.integrations.vllm._parameters import SourceParameters
-from moesaic.integrations.vllm._schemes import FP8_BLOCK, FP8_FORMATS, Scheme, linear_scheme, source_name
+from moesaic.integrations.vllm._schemes import FP8_BLOCK, Scheme, linear_scheme, source_name
 from moesaic.integrations.vllm._summary import Formats
 
 # Models read the weights of other linear layers themselves: routers, convolutions, DeepSeek's kv_b_proj.
@@ -66,7 +66,7 @@ def can_implement(engine: Engine, layer: Any, source: Any) -> tuple[bool, str | 
         out_features=sum(part_sizes),
         num_tokens=engine.config.scheduler_config.max_num_batched_tokens,
         dtype=layer.params_dtype,
-        gpu=engine.device,
+        gpu=engine.gpu,
     )
 
 
@@ -158,7 +158,7 @@ def _formats(engine: Engine, scheme: Scheme) -> Formats:
 
 def _why_slower(engine: Engine, layer: Any, scheme: Scheme, shape: tuple[int, int]) -> str | None:
     """On a GPU. The figures behind it are in docs/performance.md."""
-    if scheme.format in FP8_FORMATS:
+    if scheme.format.startswith("fp8"):
         return "vLLM's FP8 linear kernels are faster in all but the smallest batches"
     if not scheme.is_plain:
         return None

@@ -11,11 +11,13 @@ import torch
 from vllm.model_executor.layers.quantization.utils import quant_utils as keys
 
 from moesaic._config import PLAIN_FORMATS
-from moesaic._quantized import QuantizedTensor
+from moesaic._json import Fields
+from moesaic._quantized import QuantizedTensor, cut_multiple
 from moesaic._weights import Matrices
+from moesaic.checkpoints.files import CONFIG_FILE
+from moesaic.checkpoints.schemes import fp8_block_inputs
 
-FP8_FORMATS = ("fp8_block", "fp8_channel", "fp8_tensor")
-FP8_BLOCK = 128
+FP8_BLOCK = cut_multiple("fp8_block")
 
 # Asking one of these for a layer's method a second time does no harm.
 KNOWN_CONFIGS = (
@@ -112,6 +114,8 @@ def experts_scheme(source: Any, layer: Any, hf_config: Any) -> Scheme | None:
             return _plain(layer)
         case "Fp8MoEMethod":
             return _fp8(source.quant_config, hf_config)
+        case "Mxfp4MoEMethod" if (settings := _settings_of(hf_config)).name("quant_method").endswith("fp8"):
+            return Scheme("mxfp4", fp8_block_inputs(settings))  # DeepSeek-V4's.
         case "GptOssMxfp4MoEMethod" | "Mxfp4MoEMethod":
             return Scheme("mxfp4")
         case "ModelOptNvFp4FusedMoE" if source.quant_config.group_size == 16:
@@ -172,9 +176,11 @@ def _fp8(config: Any, hf_config: Any) -> Scheme | None:
         return _STATIC_FP8 if config.activation_scheme == "static" else Scheme("fp8_tensor", "fp8_channel")
     if list(config.weight_block_size) != [FP8_BLOCK, FP8_BLOCK]:
         return None
-    scale_format = (getattr(hf_config, "quantization_config", None) or {}).get("scale_fmt")
-    input_format = "fp8_block_ue8m0" if scale_format == "ue8m0" else "fp8_block"
-    return Scheme("fp8_block", input_format, scales="weight_scale_inv")
+    return Scheme("fp8_block", fp8_block_inputs(_settings_of(hf_config)), scales="weight_scale_inv")
+
+
+def _settings_of(hf_config: Any) -> Fields:
+    return Fields(getattr(hf_config, "quantization_config", None) or {}, CONFIG_FILE)
 
 
 def _compressed_fp8(weights: Any, has_static_inputs: bool) -> Scheme | None:
