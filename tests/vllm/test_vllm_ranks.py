@@ -76,7 +76,6 @@ def assert_all_agree(answers, model):
 @pytest.mark.parametrize(
     ("family", "convention", "changes"),
     [
-        ("qwen3_5_moe_text", "modelopt:nvfp4", {"moe_intermediate_size": 160}),
         ("gpt_oss", "gpt_oss", {}),  # Five blocks, and a down bias that only one rank may add.
         ("deepseek_v3", "fp8:fp8_block", {}),
         ("qwen3_moe", "fp8:fp8_block", {"moe_intermediate_size": 384}),  # An even cut would split a block.
@@ -86,6 +85,16 @@ def assert_all_agree(answers, model):
 def test_tensor_parallel_shards_add_up(on_ranks, checkpoint, family, convention, changes):
     model = checkpoint(family, convention, **changes)
     assert_all_agree(on_ranks(one_prompt, model, **TENSOR_PARALLEL), model)
+
+
+def test_shards_of_five_scale_blocks_give_the_answer_of_vllm(on_ranks, checkpoint, tmp_path):
+    """At one position of this model, BF16 alone is 0.023 from FP32, in vLLM and in transformers alike."""
+    model = checkpoint("qwen3_5_moe_text", "modelopt:nvfp4", moe_intermediate_size=160)
+    with running(model.in_bf16(tmp_path), "0") as llm:
+        stock_tokens, expected = generate(llm)
+    for tokens, log_probabilities in on_ranks(one_prompt, model, **TENSOR_PARALLEL):
+        assert tokens == stock_tokens
+        assert_agree(log_probabilities, expected)
 
 
 @pytest.mark.parametrize(

@@ -2,15 +2,18 @@
 
 The scheduler, the model runner, the models and their loaders are vLLM's own, and its Triton kernels are
 interpreted. Only its compiled CPU operators are missing, and here they are in plain torch: those for
-attention, and those for BF16 experts, which run where the plugin is off.
+attention, and those for BF16 experts, which run where the plugin is off. So are the two collectives that
+data-parallel ranks need, which vLLM has for GPUs alone.
 """
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 # isort: split
 from vllm import _cpu_ops
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d
 
 
@@ -21,7 +24,19 @@ class TorchWorker(CPUWorker):
         torch.ops._C.cpu_fused_moe = swiglu_experts
         # With these, vLLM would lay weights out for operators that are not here.
         torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
+        CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = all_gatherv, reduce_scatterv
+        torch.Event.elapsed_time = lambda *_: 0.0  # vLLM's stand-in lacks it, and the load balancer logs it.
         super().__init__(*args, **kwargs)
+
+
+def all_gatherv(communicator, tensors, dim, sizes):
+    by_rank = [None] * communicator.world_size
+    dist.all_gather_object(by_rank, tensors, communicator.cpu_group)
+    return [torch.cat(parts, dim) for parts in zip(*by_rank, strict=True)]
+
+
+def reduce_scatterv(communicator, rows, dim, sizes):
+    return communicator.all_reduce(rows.clone()).split(sizes, dim)[communicator.rank_in_group]
 
 
 def swiglu_experts(out, x, w13, w2, w13_bias, w2_bias, weights, ids, is_weighted, activation, isa):
