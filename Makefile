@@ -58,13 +58,14 @@ test-arm: $(VENV)/.tools
 
 # vLLM pins torch and tvm-ffi, so it has an environment of its own. The wheel reuses the package's build.
 # Bytecode is kept whatever the caller prefers, since it halves the time that each process takes to import vLLM.
+# The caller's options for pytest may be those of plugins that this environment lacks.
 test-vllm: $(PACKAGE) $(VLLM_BUILD)/venv/pyvenv.cfg
 	rm -rf $(VLLM_BUILD)/wheel
 	$(BIN)/python -m pip wheel --disable-pip-version-check --no-deps --no-build-isolation \
 	  --wheel-dir $(VLLM_BUILD)/wheel . --config-settings=build-dir=$(BUILD)
 	$(BIN)/uv pip install --quiet --python $(VLLM_BUILD)/venv --reinstall-package moesaic \
 	  "$$(echo $(VLLM_BUILD)/wheel/*.whl)[vllm]" pytest
-	PYTHONDONTWRITEBYTECODE= $(VLLM_BUILD)/venv/bin/python -m pytest tests/vllm $(ARGS)
+	PYTEST_ADDOPTS= PYTHONDONTWRITEBYTECODE= $(VLLM_BUILD)/venv/bin/python -m pytest tests/vllm $(ARGS)
 
 lint: $(WITH_TESTS) $(VENV)/.extra-lint
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -91,7 +92,7 @@ def test_generate_streams_the_models_greedy_text(moesaic, folder, flags, prompt,
     assert re.search(rf"{len(prompt)} tokens of prompt in .* then 6 at [\d.]+ tokens a second", outcome.err)
 
 
-def test_generate_names_what_is_wrong(moesaic, folder, monkeypatch):
+def test_generate_names_what_is_wrong(moesaic, folder, monkeypatch, tmp_path):
     def refusal(*arguments):
         outcome = moesaic("generate", *arguments)
         assert (outcome.status, outcome.out) == (2, "")
@@ -101,5 +102,9 @@ def test_generate_names_what_is_wrong(moesaic, folder, monkeypatch):
     assert "makes no tokens" in refusal(folder, "", "--raw")
     assert "int4" in refusal(folder, "1", "--format", "int4")
     assert "--max-tokens" in refusal(folder, "1", "--max-tokens", 0)
+    (shutil.copytree(folder, broken := tmp_path / "model") / "chat_template.jinja").write_text("{% if")
+    assert "Pass --raw" in refusal(broken, "1")
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.9.0")
+    assert "5.17 or later, but this is 5.9.0" in refusal(folder, "1")
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert "pip install" in refusal(folder, "1")

@@ -13,6 +13,8 @@ from moesaic.integrations.transformers._registration import register_when_import
 
 __all__ = ["from_pretrained"]
 
+_OLDEST_RELEASE = "5.17"
+
 register_when_imported()
 
 
@@ -50,7 +52,15 @@ def from_pretrained(
 
 def require_transformers() -> None:
     if importlib.util.find_spec("transformers") is None:
-        raise ModuleNotFoundError(
-            "Whole models need transformers. Install it with `pip install 'transformers>=5.17'`.",
-            name="transformers",
-        )
+        found = "it is not installed"
+    else:
+        from transformers import __version__
+
+        if list(map(int, __version__.split(".")[:2])) >= list(map(int, _OLDEST_RELEASE.split("."))):
+            return
+        found = f"this is {__version__}"
+    raise ModuleNotFoundError(
+        f"Whole models need transformers {_OLDEST_RELEASE} or later, but {found}. "
+        f"Run `pip install 'transformers>={_OLDEST_RELEASE}'`.",
+        name="transformers",
+    )

@@ -4,6 +4,7 @@ import os
 import time
 from typing import Any
 
+import jinja2
 import torch
 import transformers
 
@@ -34,9 +35,10 @@ def encode_prompt(tokenizer: Any, prompt: str, is_raw: bool) -> torch.Tensor:
         ids = tokenizer(prompt)["input_ids"]
     else:
         messages = [{"role": "user", "content": prompt}]
-        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)[
-            "input_ids"
-        ]
+        try:
+            ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        except jinja2.TemplateError as error:
+            raise ValueError(f"The model's chat template fails: {error}. Pass --raw to skip it.") from error
     if not ids:
         raise ValueError(f"PROMPT is {prompt!r}, which makes no tokens. Give some text.")
     return torch.tensor([ids])
