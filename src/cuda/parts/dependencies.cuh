@@ -44,6 +44,8 @@ __device__ inline void publish_tasks(const LayerParams& params, Block& block) {
 #pragma unroll 1
   for (Cursor queue;; queue.advance(kNumTaskSlots)) {
     TaskSlot& slot = block.slots[queue.idx()];
+    // PTX asks for a wait in every phase of a barrier, and in a tile no other role needs this one.
+    slot.ready.wait(queue.parity());
     slot.done.wait(queue.parity());
     const Task task = slot.task;
     slot.vacant.arrive();
