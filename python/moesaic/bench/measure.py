@@ -1,6 +1,7 @@
 """Measures a layer at one batch size, and a grid of such cells."""
 
 import dataclasses
+import time
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -18,6 +19,9 @@ from moesaic.bench.routing import UNIFORM
 from moesaic.bench.shapes import EXPERTS, Shape
 from moesaic.bench.trial import Trial
 from moesaic.bench.workload import ExpertWorkload, Workload, random_workload
+
+# After the shape before, a GPU's clock is still low. That cost whoever was timed first up to 15% on an H100.
+_RECOVERY_SECONDS = 0.3
 
 
 def measure(
@@ -68,6 +72,9 @@ def measure_shape(
     except OUT_OF_MEMORY as error:
         yield from (Cell(shape, formats, size, Skipped.because(error), routing) for routing, size in cases)
         return
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+        time.sleep(_RECOVERY_SECONDS)
     entrants = [Entrant(peer, workload) for peer in peers_for(workload, libraries)]
     for routing, size in cases:
         if routing is not None and isinstance(workload, ExpertWorkload):
