@@ -5,12 +5,12 @@ from typing import NamedTuple
 import torch
 
 from moesaic._experts import STORED_SCALE_FORMATS, token_dtype
+from moesaic._quantized import QUANTIZED_FORMATS
 
 DEFAULT_FORMAT = "nvfp4"
 NO_INPUT_FORMAT = "none"
-_QUANTIZED = ("nvfp4", "mxfp4", "mxfp8", "fp8_block", "fp8_channel", "fp8_tensor")
-WEIGHT_FORMATS = (*_QUANTIZED, "bf16", "fp16")
-INPUT_FORMATS = (None, *_QUANTIZED, "fp8_block_ue8m0")
+WEIGHT_FORMATS = (*QUANTIZED_FORMATS, "bf16", "fp16")
+INPUT_FORMATS = (None, *QUANTIZED_FORMATS, "fp8_block_ue8m0")
 
 
 class Formats(NamedTuple):

@@ -37,7 +37,7 @@ def min_calls(kind: str, num_tokens: int, device: torch.device) -> int:
 def time_launches(
     launches: Sequence[Launch], device: torch.device, before_last_replay: Launch = lambda: None
 ) -> Timing:
-    replay = _clock_replay(launches) if device.type == "cpu" else _graph_replay(launches)
+    replay = clock_replay(launches) if device.type == "cpu" else graph_replay(launches)
     seconds = [replay() for _ in range(WARM_UP_REPLAYS + TIMED_REPLAYS - 1)]
     before_last_replay()
     seconds.append(replay())
@@ -45,7 +45,7 @@ def time_launches(
     return Timing(statistics.median(timed_us), min(timed_us), max(timed_us))
 
 
-def _clock_replay(launches: Sequence[Launch]) -> Replay:
+def clock_replay(launches: Sequence[Launch]) -> Replay:
     def replay() -> float:
         start = time.perf_counter()
         for launch in launches:
@@ -55,7 +55,7 @@ def _clock_replay(launches: Sequence[Launch]) -> Replay:
     return replay
 
 
-def _graph_replay(launches: Sequence[Launch]) -> Replay:
+def graph_replay(launches: Sequence[Launch]) -> Replay:
     """Uses the current device."""
     launches[0]()  # cuBLAS and CUTLASS set themselves up on their first call, which capture forbids.
     graph = torch.cuda.CUDAGraph()

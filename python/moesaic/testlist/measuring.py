@@ -43,12 +43,12 @@ def measure(routine: Routine, flags: argparse.Namespace, device: torch.device) -
 
     launches = [partial(launch, call_idx) for call_idx in range(len(turns.calls))]
     if device.type == "cpu":
-        replay = timing._clock_replay(launches)
+        replay = timing.clock_replay(launches)
     elif flags.no_cuda_graph:
         torch.cuda.synchronize()
-        replay = timing._clock_replay([*launches, torch.cuda.synchronize])
+        replay = timing.clock_replay([*launches, torch.cuda.synchronize])
     else:
-        replay = timing._graph_replay(launches)
+        replay = timing.graph_replay(launches)
     for _ in range(flags.dry_run_iters):
         replay()
     out.fill_(torch.nan)  # So that what is checked was written by a timed call.
