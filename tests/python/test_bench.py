@@ -124,7 +124,7 @@ def test_torch_layers_match_the_reference(workload, layer, dtype, limit, num_tok
 
 def test_the_time_is_the_median_of_11_replays_after_2(monkeypatch):
     seconds = iter([900, 800, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 700])
-    monkeypatch.setattr(timing, "_clock_replay", lambda launches: lambda: next(seconds))
+    monkeypatch.setattr(timing, "clock_replay", lambda launches: lambda: next(seconds))
     assert timing.time_launches([print, print], CPU) == timing.Timing(3e6, 0.5e6, 350e6)
     assert next(seconds, None) is None
 
