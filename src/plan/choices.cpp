@@ -6,6 +6,7 @@
 
 #include "common/integers.h"
 #include "plan/devices.h"
+#include "plan/schedule.h"
 #include "plan/task.h"
 
 namespace moesaic {
@@ -27,6 +28,16 @@ int64_t weight_bytes(const Work& work) {
 
 }  // namespace
 
+TileSize Work::typical_fc1_tile(const LaunchPlan& plan) const {
+  const GemmLayout& gemm = spec.layout.fc1;
+  const int num_rows = typical_rows(plan.group_tokens);
+  const int num_tiles = tiles_per_group(rules, num_blocks, gemm.num_strips, plan.fc1_tile_strips,
+                                        ceil_div(num_pairs, num_rows) * plan.k_parts);
+  return {.num_strips = round_up(ceil_div(gemm.num_strips, num_tiles), rules.strip_multiple),
+          .num_tokens = num_rows,
+          .num_atoms = ceil_div(gemm.num_atoms, plan.k_parts)};
+}
+
 // Up to about ten tokens an expert, wgmma's fixed cost for each instruction outweighs its rate. With few
 // tokens in all, mma also has the finer tiles. Its FP8 form is emulated on Hopper.
 Engine choose_engine(const ExpertLayout& layout, Batch batch, const DeviceSpec& gpu) {
@@ -35,8 +46,14 @@ Engine choose_engine(const ExpertLayout& layout, Batch batch, const DeviceSpec& 
     return Engine::kBlockScaled;
   if (!has_engine(gpu.architecture, Engine::kWgmma)) return Engine::kMma;
   const bool is_fp8 = layout.atom.packing == Packing::kFp8ForFp8;
-  if (layout.is_linear())
-    return batch.num_tokens <= (is_fp8 ? 1 : 2) * kOctetTokens ? Engine::kMma : Engine::kWgmma;
+  if (layout.is_linear()) {
+    // A matrix this tall needs no fine tiles. These packings then gain 4%, where MXFP8's loses.
+    const Packing packing = layout.atom.packing;
+    const bool is_tall = layout.fc1.num_strips > 8 * gpu.num_sms;
+    const bool gains = is_fp8 || packing == Packing::kNvfp4 || packing == Packing::kMxfp4;
+    const bool is_decode = batch.num_tokens <= (is_fp8 ? 1 : 2) * kOctetTokens;
+    return is_decode && !(is_tall && gains) ? Engine::kMma : Engine::kWgmma;
+  }
   if (is_fp8) return Engine::kWgmma;
   const bool is_decode =
       batch.num_tokens <= kOctetTokens || batch.num_tokens * batch.top_k <= int64_t{10} * layout.num_experts;
@@ -120,13 +137,13 @@ int choose_fc1_tile_strips(const Work& work, const LaunchPlan& plan) {
   if (layout.is_linear() || work.num_pairs > 6 * layout.num_experts) return plan.fc2_tile_strips;
   constexpr int kHalf = kNumMathWarps / 2;
   const int num_tiles = std::min(work.num_pairs, layout.num_experts) * ceil_div(layout.fc1.num_strips, kHalf);
-  return work.rules.splits_k && !plan.deals_tasks && num_tiles < 3 * work.num_blocks ? kHalf / 2 : kHalf;
+  return work.rules.splits_k && !plan.deals_tasks && 2 * num_tiles < 5 * work.num_blocks ? kHalf / 2 : kHalf;
 }
 
 // Small stages let the math start and end sooner, and large ones take less work for each byte.
 int choose_num_stages(const Work& work, const LaunchPlan& plan, int most_rows, int ring_bytes) {
-  constexpr int kNumLarge = 4;
-  constexpr int kLargeStageBytes = 64 * 1024;
+  constexpr int kNumHuge = 3, kNumLarge = 4;
+  constexpr int kHugeStageBytes = 64 * 1024;
   constexpr int64_t kMaxShortBytes = 40'000'000;
   const TileRules& rules = work.rules;
   const int num_small = plan.engine == Engine::kBlockScaled ? kMaxStages : 6;
@@ -136,11 +153,17 @@ int choose_num_stages(const Work& work, const LaunchPlan& plan, int most_rows, i
   const bool holds_two =
       2 * bytes_of(rules, {plan.fc2_tile_strips, num_rows, 1}) <= stage_bytes_for(kNumLarge, ring_bytes);
   if (work.spec.layout.fc1.num_atoms == 1) return kMaxStages;
+  if (work.spec.layout.is_linear() && plan.engine == Engine::kWgmma) {
+    const auto stage_atoms = [&](int num_stages) {
+      return stage_shape(rules, work.typical_fc1_tile(plan), stage_bytes_for(num_stages, ring_bytes)).atoms;
+    };
+    if (stage_atoms(kNumLarge) == 1 && stage_atoms(kNumHuge) > 1) return kNumHuge;
+  }
   if (!holds_two) return plan.deals_tasks ? kNumLarge : kMaxStages;
   if (plan.k_parts > 1 && plan.group_tokens <= kEfficientTokens) return num_small;
   if (!rules.splits_k) return kNumLarge;
   if (plan.deals_tasks) return weight_bytes(work) <= kMaxShortBytes ? num_small : kNumLarge;
-  return ring_bytes >= 3 * kLargeStageBytes ? 3 : kNumLarge;
+  return ring_bytes >= kNumHuge * kHugeStageBytes ? kNumHuge : kNumLarge;
 }
 
 // What memory delivers while a block waits for the kernel before. Routing, rounding and the first use of a

@@ -27,6 +27,7 @@ struct Work {
     const int expert_rows = ceil_div(num_pairs, spec.layout.num_experts);
     return ceil_div(expert_rows, ceil_div(expert_rows, group_tokens));
   }
+  [[nodiscard]] TileSize typical_fc1_tile(const LaunchPlan& plan) const;
   // If whole tiles cut a linear layer.
   [[nodiscard]] constexpr int64_t num_linear_tiles(int group_tokens, int tile_strips = kNumMathWarps) const {
     return ceil_div(num_tokens, group_tokens) * ceil_div(spec.layout.fc1.num_strips, tile_strips);

@@ -164,18 +164,11 @@ LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu
 Plan summarize(const LaunchPlan& plan, const LayerSpec& spec, Batch batch) {
   const ExpertLayout& layout = spec.layout;
   const Work work = work_of(plan, spec, batch);
-  const TileRules& rules = work.rules;
-  const int group_rows = work.typical_rows(plan.group_tokens);
-  const int group_tiles = tiles_per_group(rules, plan.num_blocks, layout.fc1.num_strips, plan.fc1_tile_strips,
-                                          ceil_div(work.num_pairs, group_rows) * plan.k_parts);
-  const TileSize tile{
-      .num_strips = round_up(ceil_div(layout.fc1.num_strips, group_tiles), rules.strip_multiple),
-      .num_tokens = group_rows,
-      .num_atoms = ceil_div(layout.fc1.num_atoms, plan.k_parts)};
+  const TileSize tile = work.typical_fc1_tile(plan);
   return {.engine = plan.engine,
           .tile = {.weight_rows = tile.num_strips * kStripRows,
-                   .tokens = round_up(group_rows, kOctetTokens),
-                   .k = stage_shape(rules, tile, plan.stage_bytes).atoms * layout.atom.k},
+                   .tokens = round_up(tile.num_tokens, kOctetTokens),
+                   .k = stage_shape(work.rules, tile, plan.stage_bytes).atoms * layout.atom.k},
           .stages = plan.num_stages,
           .shared_bytes = plan.shared_bytes(),
           .num_blocks = plan.num_blocks,
