@@ -78,7 +78,7 @@ def test_the_sum_weighs_each_row_and_skips_those_that_are_away(glue, device):
 def test_the_interpreter_passes():
     pytest.importorskip("triton", minversion="3.5")
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-m", "not gpu", "-k", "not interpreter"]
-    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTEST_ADDOPTS": ""}
     process = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert process.returncode == 0, process.stdout
     assert "skipped" not in process.stdout

@@ -176,7 +176,9 @@ def _sort_kernel(
         if bins is None:
             _place(lanes, first_row + tl.cumsum(is_mine.to(tl.int32), 0) - 1, is_mine, places, sorted_pairs)
             if expert_map is not None:
-                tl.store(places + lanes, -1, mask=(expert == 0) & (experts < 0) & (lanes < num_pairs))
+                # Triton 3.9's interpreter cannot put a scalar condition in a mask, here and in the sum.
+                num_marked = tl.where(expert == 0, num_pairs, 0)
+                tl.store(places + lanes, -1, mask=(experts < 0) & (lanes < num_marked))
         else:
             done = 0
             while done < count:
@@ -206,6 +208,6 @@ def _sum_kernel(rows, places, weights, out, width, top_k: tl.constexpr, overlap:
     for slot in tl.static_range(top_k):
         pair = token * top_k + slot
         row = pair if places is None else tl.load(places + pair).to(tl.int64)
-        values = tl.load(rows + row * width + columns, mask=(columns < width) & (row >= 0), other=0)
+        values = tl.load(rows + row * width + columns, mask=columns < tl.where(row >= 0, width, 0), other=0)
         total += values.to(tl.float32) * tl.load(weights + pair).to(tl.float32)
     tl.store(out + token * width + columns, total, mask=columns < width)
