@@ -22,7 +22,7 @@ class Watch:
 
     def stamp(self, tensor: torch.Tensor) -> Stamp:
         """It equals an earlier one only if no write has been seen since."""
-        if self._is_marked and not torch._C._is_cow_tensor(tensor):  # type: ignore[attr-defined]
+        if self._is_marked and not torch._C._is_cow_tensor(tensor):  # type: ignore[attr-defined, unused-ignore]
             self._num_writes += 1
             self.mark(tensor)
         return self._num_writes, None if self._is_marked or tensor.is_inference() else tensor._version
