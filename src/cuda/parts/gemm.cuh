@@ -76,8 +76,9 @@ __device__ void multiply_within(const LayerParams& params, Block& block, const T
     for_each_stage(params, block, task, ring, [&](const std::byte* stage, Span atoms) {
       StageOperands<Weights> operands{
           .first_tokens = stage + share.token_rows.first * token_bytes(kOperand),
-          .first_token_scales =
-              stage + shape.token_scales_offset(kRules, num_strips) + share.token_rows.first * sizeof(float),
+          // Read again from the task, this offset holds no register through the main loop.
+          .first_token_scales = stage + task.stage.token_scales_offset(kRules, task.span.count) +
+                                share.token_rows.first * sizeof(float),
           .token_atom_bytes = shape.token_atom_bytes(kOperand),
           .scale_atom_bytes = shape.scale_atom_bytes(kOperand),
           .atom_scales =
