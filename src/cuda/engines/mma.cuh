@@ -26,14 +26,14 @@ struct MmaEngine {
       if constexpr (has_atom_scales(Weights::kPacking)) {
         const auto fragments = all_fragments(weights);
         // As wide as Blackwell's registers allow.
-        for_each_slice < kOctets,
-            kOperandOf<Weights> == Operand::kE4m3&& kOctets<7 ? 2 : 1>([&]<Span kSlice> {
-              std::array<float, kSlice.count * kOctetSums> atom_sums{};
-              add_products<Weights, kSlice>(atom_sums.data(), tokens, offset,
-                                            [&](int step) { return fragments[step]; });
-              stage.template add_scaled<kSlice>(sums, atom_sums.data(), atom);
-              __syncwarp();  // Or the compiler starts the next slice early, and runs out of registers.
-            });
+        constexpr int kSliceOctets = kOperandOf<Weights> == Operand::kE4m3 && kOctets < 7 ? 2 : 1;
+        for_each_slice<kOctets, kSliceOctets>([&]<Span kSlice> {
+          std::array<float, kSlice.count * kOctetSums> atom_sums{};
+          add_products<Weights, kSlice>(atom_sums.data(), tokens, offset,
+                                        [&](int step) { return fragments[step]; });
+          stage.template add_scaled<kSlice>(sums, atom_sums.data(), atom);
+          __syncwarp();  // Or the compiler starts the next slice early, and runs out of registers.
+        });
       } else {
         add_products<Weights, Span{0, kOctets}>(sums, tokens, offset,
                                                 [&](int step) { return weights.fragment(step); });
