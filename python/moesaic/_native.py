@@ -10,22 +10,20 @@ from typing import Any, NamedTuple
 import torch
 
 _LIBRARY_NAME = "libmoesaic_ffi.so"
-_NO_COMPILING = "TVM_FFI_DISABLE_TORCH_C_DLPACK"
+_NO_TORCH_SETUP = "TVM_FFI_DISABLE_TORCH_C_DLPACK"
 
 
 def _load_library() -> Any:
-    # Under a torch without DLPack's C interface, importing tvm_ffi compiles an extension unless it is told
-    # not to. Its way round through Python costs about a microsecond a tensor.
-    forbid_compiling = (
-        not hasattr(torch.Tensor, "__dlpack_c_exchange_api__") and _NO_COMPILING not in os.environ
-    )
-    if forbid_compiling:
-        os.environ[_NO_COMPILING] = "1"
+    # Unless told not to, importing tvm_ffi asks whether CUDA is available, after which a forked child cannot
+    # use it, and under a torch without DLPack's C interface it also compiles an extension. Neither is needed:
+    # there it takes tensors and the current stream through Python, for about a microsecond a tensor.
+    is_set_by_user = _NO_TORCH_SETUP in os.environ
+    os.environ.setdefault(_NO_TORCH_SETUP, "1")
     try:
         import tvm_ffi
     finally:
-        if forbid_compiling:
-            del os.environ[_NO_COMPILING]
+        if not is_set_by_user:
+            del os.environ[_NO_TORCH_SETUP]
 
     tvm_ffi.register_error("TimeoutError", TimeoutError)
     folders = list(sys.modules["moesaic"].__path__)  # An editable install has two.
