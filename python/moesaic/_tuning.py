@@ -11,6 +11,7 @@ from moesaic._config import Config, Hints, MoeConfig
 from moesaic._json import Fields, read_json
 from moesaic._module import PackedModule
 from moesaic._native import DeviceSpec, device_spec, lib
+from moesaic._output import write_output
 
 KIND = "moesaic tuning"
 VERSION = 1  # Rises when a field is removed or changes its meaning.
@@ -104,13 +105,7 @@ def add_entries(path: Path, entries: list[Entry]) -> None:
     kept = read_entries(path) if path.exists() else []
     merged = {entry.key: entry for entry in (*kept, *entries)}
     document = {"kind": KIND, "version": VERSION, "entries": [_to_json(entry) for entry in merged.values()]}
-    path = path.resolve()  # A link stays one.
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_text(json.dumps(document, indent=1, allow_nan=False) + "\n", encoding="utf-8")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_output(path, f"{json.dumps(document, indent=1, allow_nan=False)}\n".encode())
 
 
 def _to_json(entry: Entry) -> dict[str, Any]:

@@ -100,9 +100,9 @@ def test_a_name_stays_text(moesaic, document, tmp_path, fonts):
 )
 def test_a_damaged_file_is_refused_by_name_and_the_old_picture_kept(moesaic, tmp_path, text, message):
     (tmp_path / "in.json").write_text(text)
-    (tmp_path / "out.svg").write_text("old")
+    (tmp_path / "out.svg").write_text(old := "<?xml?><svg>Matplotlib</svg>")
     status, _, err = moesaic("bench", "--from", tmp_path / "in.json", "--plot", tmp_path / "out.svg")
-    assert (status, (tmp_path / "out.svg").read_text()) == (2, "old")
+    assert (status, (tmp_path / "out.svg").read_text()) == (2, old)
     assert message in err
     assert "in.json" in err
 

@@ -190,7 +190,7 @@ def test_files_that_cannot_be_used_are_refused_at_once(tmp_path):
     testlist.write_text(PRODUCT)
     with pytest.raises(ValueError, match="the list itself"):
         run_testlist(testlist, testlist, CPU)
-    with pytest.raises(FileNotFoundError):
+    with pytest.raises(ValueError, match="cannot be written"):
         run_testlist(testlist, tmp_path / "absent" / "out.csv", CPU)
     assert testlist.read_text() == PRODUCT
 

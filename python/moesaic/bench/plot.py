@@ -1,5 +1,6 @@
 """Time against tokens, with the floor and the peers. It draws from a report's JSON, and so needs no GPU."""
 
+import io
 import json
 import math
 import statistics
@@ -8,6 +9,7 @@ from importlib import import_module, util
 from pathlib import Path
 from typing import Any
 
+from moesaic._output import FileKind, check_output, write_output
 from moesaic.bench.contenders import TORCH_PEERS
 from moesaic.bench.formats import Formats
 from moesaic.bench.peers import GEMMS_SUFFIX, PEERS
@@ -17,6 +19,8 @@ from moesaic.bench.routing import SKEWED
 from moesaic.bench.shapes import EXPERTS
 
 SUFFIXES = (".png", ".svg", ".pdf")
+# matplotlib names itself at the start of a PNG or an SVG, and opens a PDF with a comment of its own.
+_PICTURE = FileKind("a plot", rb"(\x89PNG|<\?xml).{,1000}Matplotlib|%PDF-1.4\n%\xac\xdc \xab\xba")
 _MAX_COLUMNS = 4
 _OURS, _FLOOR = "moesaic", "Floor"
 # Okabe and Ito's colours, which stay apart for the colour-blind.
@@ -57,6 +61,7 @@ def check_plot(path: str) -> None:
         raise ValueError(f"--plot is {path!r}, but must end in one of {', '.join(SUFFIXES)}.")
     if util.find_spec("matplotlib") is None:
         raise ValueError("--plot needs matplotlib, which is not installed. Run: pip install matplotlib")
+    check_output(path, "--plot", _PICTURE)
 
 
 def plot_file(json_path: str, path: str) -> None:
@@ -97,8 +102,10 @@ def read_report(document: dict[str, Any]) -> tuple[str, Groups]:
 
 
 def save(device_name: str, groups: Groups, path: str) -> None:
+    picture = io.BytesIO()
     with import_module("matplotlib").rc_context(_STYLE):
-        draw(device_name, groups).savefig(path, dpi=150, facecolor="white")
+        draw(device_name, groups).savefig(picture, format=Path(path).suffix[1:], dpi=150, facecolor="white")
+    write_output(path, picture.getvalue())
 
 
 def draw(device_name: str, groups: Groups) -> Any:

@@ -108,19 +108,25 @@ class Report:
         matches = [each for each in self.recordings if (each.kind, each.format, each.input_format) == layers]
         return [] if routing == SKEWED else matches  # They are of uniform routing.
 
+    def _matmul_tflops(self) -> float | None:
+        """None if the device has failed before this was measured, which must not cost the cells."""
+        try:
+            return matmul_flops_per_second(self.device, Formats("bf16").operand_dtype(self.device)) / 1e12
+        except RuntimeError:
+            return None
+
     def to_json(self) -> dict[str, Any]:
         groups = self.groups
         speedups: dict[str, list[float]] = {}
         for group in groups:
             for name, ratios in group.speedups_by_peer().items():
                 speedups.setdefault(name, []).extend(ratios)
-        flops_per_second = matmul_flops_per_second(self.device, Formats("bf16").operand_dtype(self.device))
         return {
             "version": JSON_VERSION,
             "device": {
                 "type": self.device.type,
                 "name": self.device_name,
-                "matmul_tflops": flops_per_second / 1e12,
+                "matmul_tflops": self._matmul_tflops(),
             },
             "versions": {
                 "moesaic": __version__,

@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from moesaic.bench import display, plot
+from moesaic.bench import display
 from moesaic.bench.formats import Formats
 from moesaic.bench.measure import measure_shape, routings_of
 from moesaic.bench.peers import LIBRARIES, TORCH
@@ -44,10 +44,11 @@ def bench_grid(
     finally:
         if report.cells:  # A failure or Ctrl-C does not lose the cells before it.
             publish(
-                json_path, report.to_json, lambda console: display.print_bench(console, report, why_no_gpu)
+                json_path,
+                report.to_json,
+                lambda console: display.print_bench(console, report, why_no_gpu),
+                plot_path if report.results else None,
             )
-        if report.results and plot_path is not None:
-            plot.save(*plot.read_report(report.to_json()), plot_path)
     check_results(report)
     _note_absent_peers(report, peers)
 

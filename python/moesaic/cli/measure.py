@@ -1,5 +1,6 @@
 """`moesaic run` and `moesaic bench`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -190,10 +191,9 @@ def bench(
 
 
 def _check_plot(plot_path: str, json_path: str | None) -> None:
-    plot.check_plot(plot_path)
-    check_writable(plot_path, "--plot")
-    if json_path is not None and Path(json_path).resolve() == Path(plot_path).resolve():
+    if json_path is not None and os.path.realpath(json_path) == os.path.realpath(plot_path):
         raise ValueError(f"--plot is {plot_path!r}, which is the JSON's file too. Name another.")
+    plot.check_plot(plot_path)
 
 
 def _run_testlist(testlist: Path, output_path: Path | None, device_name: str | None) -> None:

@@ -1,42 +1,61 @@
-"""Where a command's results go: the terminal, a JSON file, or both."""
+"""Where a command's results go: a JSON file, a picture and the terminal."""
 
 import json
-import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from moesaic._output import FileKind, check_output, write_output
+from moesaic.bench import plot
+
 _STDOUT = "-"
+_REPORT = FileKind("a JSON report of moesaic's", rb'\{\s*"version": \d+,.*"versions": \{\s*"moesaic": ')
+
+
+def check_writable(json_path: str | None) -> None:
+    """To be called before measuring, so that no result is lost and no other file replaced."""
+    if json_path is not None and json_path != _STDOUT:
+        check_output(json_path, "--json", _REPORT)
 
 
 def publish(
-    json_path: str | None, to_json: Callable[[], dict[str, Any]], print_text: Callable[[Console], None]
+    json_path: str | None,
+    to_json: Callable[[], dict[str, Any]],
+    print_text: Callable[[Console], None],
+    plot_path: str | None = None,
 ) -> None:
-    if json_path != _STDOUT:
-        print_text(plain_console())
-    if json_path is not None:
-        text = json.dumps(to_json(), indent=2, allow_nan=False) + "\n"
-        if json_path == _STDOUT:
-            sys.stdout.write(text)
-        else:
-            Path(json_path).write_text(text, encoding="utf-8")
+    """Files come first, since nobody may be reading the terminal's text. A failure costs no other output."""
+
+    def json_text() -> str:
+        return json.dumps(to_json(), indent=2, allow_nan=False) + "\n"
+
+    steps: list[Callable[[], object]] = []
+    if json_path is not None and json_path != _STDOUT:
+        steps.append(lambda: write_output(json_path, json_text().encode()))
+    if plot_path is not None:
+        steps.append(lambda: plot.save(*plot.read_report(to_json()), plot_path))
+    if json_path == _STDOUT:
+        steps.append(lambda: sys.stdout.write(json_text()))
+    else:
+        steps.append(lambda: print_text(plain_console()))
+    _take_each(steps)
 
 
-def check_writable(name: str | None, option: str = "--json") -> None:
-    """Before measuring, so that no result is lost."""
-    if name in (None, _STDOUT):
-        return
-    path = Path(name or "")
-    if (
-        path.is_dir()
-        or not path.parent.is_dir()
-        or not os.access(path if path.exists() else path.parent, os.W_OK)
-    ):
-        raise ValueError(f"{option} is {name!r}, which cannot be written. Name a file in a writable folder.")
+def _take_each(steps: list[Callable[[], object]]) -> None:
+    failures: list[BaseException] = []
+    for step in steps:
+        try:
+            step()
+        except (Exception, SystemExit) as failure:  # rich exits if its pipe is closed.
+            failures.append(failure)
+    if failures:
+        for other in failures[1:]:
+            if not isinstance(other, SystemExit | BrokenPipeError):
+                print("Error:", other, file=sys.stderr)
+        raise failures[0]
 
 
 def plain_console(*, stderr: bool = False) -> Console:

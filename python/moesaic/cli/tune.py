@@ -8,6 +8,7 @@ import torch
 import typer
 
 from moesaic._native import device_spec
+from moesaic._output import check_output, is_stream
 from moesaic._tuning import Entry, Problem, add_entries, read_entries
 from moesaic.bench import tuner
 from moesaic.bench.display import count_text, time_text
@@ -27,7 +28,7 @@ from moesaic.cli.options import (
     choose_device,
     parse_layers,
 )
-from moesaic.cli.output import check_writable, plain_console
+from moesaic.cli.output import plain_console
 
 
 def tune(
@@ -56,9 +57,9 @@ def tune(
         raise ValueError(f"--input-format is {input_format}, but for which weights? Give --format too.")
     layers = parse_layers(shape, tokens or [SWEEP], format, input_format, "cuda")
     path = Path(output)
-    if output == "-":
-        raise ValueError("--output is '-', but a tuning file is added to. Name a file.")
-    check_writable(output, "--output")
+    if output == "-" or is_stream(path):
+        raise ValueError(f"--output is {output!r}, but a tuning file is read and added to. Name a file.")
+    check_output(output, "--output", kind=None)
     if path.exists():
         read_entries(path)  # So that another kind of file is never overwritten.
     device, why_no_gpu = choose_device(device_name)
@@ -93,9 +94,9 @@ def _tune_layer(layer: AskedLayer, device: torch.device) -> Iterator[Entry]:
                 console.print(f"{num_tokens:>6} tokens: left to torch")
                 continue
             tuned = tuner.tune(workload, num_tokens)
-            console.print(f"{num_tokens:>6} tokens: {_describe(tuned)}")
             times = round(tuned.default_us, 2), round(tuned.tuned_us, 2)
             yield Entry(device_spec(device), problem, layer.shape.top_k, num_tokens, tuned.hints, *times)
+            console.print(f"{num_tokens:>6} tokens: {_describe(tuned)}")  # Once it is saved.
     except OUT_OF_MEMORY as error:
         console.print(f"The rest is skipped. {Skipped.because(error).reason}")
 

@@ -6,7 +6,7 @@ import os
 import shlex
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,6 +16,11 @@ from moesaic.testlist.measuring import measure
 from moesaic.testlist.reading import read_lines, split_words
 from moesaic.testlist.routines import Experts, Product, Routine
 from moesaic.testlist.table import Table
+
+
+class _Outcome(NamedTuple):
+    row: dict[str, Any]
+    text: str
 
 
 def run_testlist(testlist: Path, output_path: Path | None, device: torch.device) -> bool:
@@ -31,20 +36,20 @@ def run_testlist(testlist: Path, output_path: Path | None, device: torch.device)
 
     num_run = 0
     with contextlib.ExitStack() as stack:
-        path = Path(os.devnull) if output_path is None else output_path
-        table = Table(stack.enter_context(path.open("w", encoding="utf-8", newline="")))
+        table = stack.enter_context(contextlib.closing(Table(output_path or Path(os.devnull))))
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
         print(describe(device), flush=True)
         for number, line in lines:
-            if (row := _try_case(f"Line {number}", line, device)) is not None:
-                table.add(row)
+            if (outcome := _try_case(f"Line {number}", line, device)) is not None:
+                table.add(outcome.row)  # First, since printing fails if nobody is reading.
+                print(outcome.text, flush=True)
                 num_run += 1
     print(f"{num_run} of {len(lines)} cases ran.")
     return num_run == len(lines)
 
 
-def _try_case(place: str, line: str, device: torch.device) -> dict[str, Any] | None:
+def _try_case(place: str, line: str, device: torch.device) -> _Outcome | None:
     try:
         return _run_case(place, split_words(line), device)
     except OtherRoutine as error:
@@ -56,7 +61,7 @@ def _try_case(place: str, line: str, device: torch.device) -> dict[str, Any] | N
     return None
 
 
-def _run_case(place: str, words: list[str], device: torch.device) -> dict[str, Any]:
+def _run_case(place: str, words: list[str], device: torch.device) -> _Outcome:
     flags = parse_flags(words)
     for warning in warnings_of(flags):
         _tell(f"{place}, warning", warning)
@@ -70,15 +75,14 @@ def _run_case(place: str, words: list[str], device: torch.device) -> dict[str, A
 
     tag = "" if flags.case_tag is None else f" {flags.case_tag!r}"
     error = "" if measured.error is None else f", error {measured.error:.1e}"
-    print(
+    text = (
         f"{place}: {flags.routine}{tag}: median {measured.median_ms:.4g} ms, "
         f"std {measured.deviation_ms:.2g} ms, {measured.tflops:.4g} TFLOP/s, "
-        f"{measured.tb_per_sec:.4g} TB/s{error}",
-        flush=True,
+        f"{measured.tb_per_sec:.4g} TB/s{error}"
     )
     if flags.verbose:
-        print(f"  {routine.plan}", flush=True)
-    return {
+        text += f"\n  {routine.plan}"
+    row = {
         **vars(flags),
         **routine.columns,
         "median_time": measured.median_ms,
@@ -91,6 +95,7 @@ def _run_case(place: str, words: list[str], device: torch.device) -> dict[str, A
         "use_cupti": False,
         "repro_command": _repro_command(flags, words),
     }
+    return _Outcome(row, text)
 
 
 def _repro_command(flags: argparse.Namespace, words: list[str]) -> str | None:

@@ -1,8 +1,12 @@
-"""FlashInfer's CSV, written a row at a time, so that a run that is stopped keeps what it has."""
+"""FlashInfer's CSV."""
 
 import csv
+import io
 from collections.abc import Mapping
-from typing import Any, TextIO
+from pathlib import Path
+from typing import Any
+
+from moesaic._output import FileKind, check_output, is_stream, write_output
 
 # Those of release 0.6.18, in its order, repeats included. All its routines share them.
 _HEADER = """
@@ -27,18 +31,32 @@ _HEADER = """
 """
 COLUMNS = _HEADER.split()
 
+_KIND = FileKind("a CSV of FlashInfer's benchmark", rb".{,4}routine.{1,3}median_time")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 class Table:
-    def __init__(self, file: TextIO) -> None:
-        self._file, self._writer = file, csv.writer(file, lineterminator="\n")
+    """A file is written anew for each row, so that even a run that is killed keeps what it has."""
+
+    def __init__(self, path: Path) -> None:
+        check_output(path, "--output_path", _KIND)
+        self._path, self._text = path, io.StringIO()
+        self._writer = csv.writer(self._text, lineterminator="\n")
         self._writer.writerow(COLUMNS)
 
     def add(self, row: Mapping[str, Any]) -> None:
         """Columns that the row lacks stay empty, and names that are no column are left out."""
         self._writer.writerow(_as_cell(row.get(column)) for column in COLUMNS)
-        self._file.flush()
+        if not is_stream(self._path):
+            self._write()
+
+    def close(self) -> None:
+        """A stream gets its rows now. A header alone is written only where there was no file."""
+        if is_stream(self._path) or not self._path.exists():
+            self._write()
+
+    def _write(self) -> None:
+        write_output(self._path, self._text.getvalue().encode())
 
 
 def _as_cell(value: Any) -> Any:
