@@ -155,6 +155,33 @@ def lateness(rank):
     rank.call(layer, case, 5).check()
 
 
+def pause(rank):
+    """Rank 1 stops between a call's roll call and its rows. The waits that run out are added up."""
+    case, store = whole_layer(), dist.distributed_c10d._get_default_store()
+    layer = rank.spread(case, new_exchange(None, case, timeout=2))
+    call, wait, seconds = Call.prepare(case, rank.idx, 5, rank.device), dist.Work.wait, []
+
+    def stay_away(*_, **__):
+        store.wait(["done"])
+        os._exit(0)
+
+    def counted_wait(work, timeout):
+        try:
+            return wait(work, timeout)
+        except RuntimeError:
+            seconds.append(timeout.total_seconds())
+            raise
+
+    dist.barrier()
+    dist.Work.wait = counted_wait
+    if rank.idx == 1:
+        dist.all_to_all_single = stay_away
+    with pytest.raises(TimeoutError, match="gave up on rank 1,"):
+        layer(*call.inputs, out=call.out)
+    store.set("done", "")
+    assert 2 <= sum(seconds) <= 2.25, seconds
+
+
 def death(rank):
     case = whole_layer()
     layer = rank.spread(case, new_exchange(None, case, timeout=10))
@@ -192,7 +219,7 @@ def test_a_thousand_rounds_match_and_repeat(tmp_path, num_ranks):
     run_ranks(tmp_path, endurance, num_ranks)
 
 
-@pytest.mark.parametrize("scenario", [formats, mistakes, lateness, compiled])
+@pytest.mark.parametrize("scenario", [formats, mistakes, lateness, pause, compiled])
 def test_two_ranks(tmp_path, scenario):
     run_ranks(tmp_path, scenario, 2)
 

@@ -1,6 +1,7 @@
 """The transport for ranks that cannot write to each other's memory: collectives around the local layer."""
 
 import dataclasses
+import time
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -62,13 +63,14 @@ class AllToAllTransport:
         widths = [field.shape[1] * field.itemsize for field in fields]
         sent = torch.cat([_retyped(field, torch.uint8) for field in fields], dim=1).to(self._wire_device)
         received = sent.new_empty(sum(arrivals), sum(widths))
+        deadline = time.monotonic() + self.limits.timeout
         try:
             work: Any = dist.all_to_all_single(
                 received, sent, arrivals, counts, self.ranks.group, async_op=True
             )
             work.wait(timedelta(seconds=self.limits.timeout))
         except RuntimeError:
-            self._roll_call.trade(torch.zeros(len(counts), 1, device="cpu"))  # Names a rank that has left.
+            self._roll_call.find_missing(deadline)
             raise
         parts = received.to(fields[0].device).split(widths, dim=1)
         return [_retyped(part, field.dtype) for part, field in zip(parts, fields, strict=True)]

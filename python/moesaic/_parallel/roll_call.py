@@ -15,6 +15,7 @@ import torch.distributed as dist
 from moesaic._parallel.ranks import ProcessRanks
 
 _CONNECT_TIMEOUT = timedelta(minutes=1)  # All ranks have only just met.
+_GRACE = 0.1  # Of the timeout. Ranks that wait for the same one do not give up at quite the same time.
 
 
 class RollCall:
@@ -24,10 +25,23 @@ class RollCall:
         store = c10d.PrefixStore(prefix, c10d._get_default_store())
         self._group: Any = c10d.ProcessGroupGloo(store, ranks.rank, ranks.size, _CONNECT_TIMEOUT)
         self._rank, self._timeout = ranks.rank, timeout
+        self._messages = torch.empty(0)
 
     def trade(self, messages: torch.Tensor) -> torch.Tensor:
         """Row r is for rank r, and in the result is from it. After a TimeoutError, make a new RollCall."""
-        deadline = time.monotonic() + self._timeout
+        self._messages = messages
+        return self._trade(messages, time.monotonic() + self._timeout)
+
+    def find_missing(self, deadline: float) -> None:
+        """After a collective has failed, raises for any rank that has stopped since the last trade.
+
+        The collective may have used up the time to its deadline, and that is not waited again.
+        """
+        # Of the usual size, which gloo requires: a rank whose collective ended may be in its next call.
+        blanks = torch.full_like(self._messages, -1)
+        self._trade(blanks, max(deadline, time.monotonic() + _GRACE * self._timeout))
+
+    def _trade(self, messages: torch.Tensor, deadline: float) -> torch.Tensor:
         replies = messages.clone()
         others = [rank for rank in range(len(messages)) if rank != self._rank]
         pending, broken = [], []
