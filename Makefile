@@ -88,7 +88,7 @@ test-vllm: $(PACKAGE) $(VLLM_BUILD)/venv/pyvenv.cfg
 	$(BIN)/python -m pip wheel --disable-pip-version-check --no-deps --no-build-isolation \
 	  --wheel-dir $(VLLM_BUILD)/wheel . --config-settings=build-dir=$(BUILD)
 	$(BIN)/uv pip install --quiet --python $(VLLM_BUILD)/venv --reinstall-package moesaic \
-	  "$$(echo $(VLLM_BUILD)/wheel/*.whl)[vllm]" pytest
+	  "$$(echo $(VLLM_BUILD)/wheel/*.whl)[peers,vllm]" pytest
 	PYTEST_ADDOPTS= PYTHONDONTWRITEBYTECODE= $(VLLM_BUILD)/venv/bin/python -m pytest tests/vllm $(ARGS)
 
 lint: $(WITH_TESTS) $(VENV)/.extra-lint

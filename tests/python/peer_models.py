@@ -159,6 +159,33 @@ def b12x():
     }
 
 
+def humming():
+    """Release 0.1.20's linear layer in NVFP4."""
+
+    def convert_humming(tensors, shape_n_stacks, shape_k_stacks, param_dtype, num_experts):
+        return None, tensors
+
+    def forward(config, inputs, weight, weight_scale, weight_scale_2, outputs, **options):
+        return outputs.copy_(inputs.float() @ nvfp4(weight, weight_scale, weight_scale_2.squeeze()).T)
+
+    schema = SimpleNamespace(convert_humming=convert_humming)
+    return {
+        "humming.ops": SimpleNamespace(),
+        "humming.schema": SimpleNamespace(
+            BaseWeightSchema=SimpleNamespace(from_config=lambda config: schema), HummingInputSchema=dict
+        ),
+        "humming.transform": SimpleNamespace(
+            prepare_and_transform_humming_tensors=lambda tensors, **config: (config, tensors)
+        ),
+        "humming.tune": SimpleNamespace(
+            get_heuristics_config=lambda config, shape_m, gemm_type: {"block_shape": (16, 128, 64)}
+        ),
+        "humming.forward": SimpleNamespace(
+            humming_forward=forward, may_process_input=lambda config, inputs, use_pdl: (inputs, None, None)
+        ),
+    }
+
+
 def modules():
     """By the names that are imported."""
-    return vllm() | flashinfer() | deep_gemm() | b12x()
+    return vllm() | flashinfer() | deep_gemm() | b12x() | humming()

@@ -42,6 +42,7 @@ def outcomes_of(name, shape, formats, device, num_tokens=5):
         *(("flashinfer-cutlass", RANK, formats) for formats in ("bf16", FP8, "mxfp4", "nvfp4:nvfp4")),
         ("flashinfer-cutlass", RAGGED, "nvfp4:nvfp4"),
         *((name, RAGGED, each) for name in ("flashinfer-b12x", "b12x") for each in ("nvfp4", "nvfp4:nvfp4")),
+        ("humming", LINEAR, "nvfp4"),
         ("deepgemm", LINEAR, FP8),
         *(("deepgemm-grouped", shape, FP8) for shape in (EXPERTS, RANK)),
     ],
@@ -49,6 +50,7 @@ def outcomes_of(name, shape, formats, device, num_tokens=5):
 def test_an_adapter_hands_over_our_layer(monkeypatch, name, shape, formats):
     for module_name, module in peer_models.modules().items():
         monkeypatch.setitem(sys.modules, module_name, module)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     ((timed_name, outcome),) = outcomes_of(name, shape, formats, CPU).items()
     assert isinstance(outcome, Measurement), outcome
     assert timed_name == (name + "-gemms" if name == "deepgemm-grouped" else name)

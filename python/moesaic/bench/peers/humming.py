@@ -1,4 +1,4 @@
-"""Humming 0.1.21, by the calls that vLLM 0.35 makes to it.
+"""Humming 0.1.20 and 0.1.21, by the calls that vLLM 0.35 makes to it.
 
 It has the GEMMs, and a kernel for the activation, the gathering of rows and their rounding. The sort and the
 sum are the caller's. Tiles are those of its own heuristics. Where it leaves a choice, each way is timed:
@@ -30,6 +30,7 @@ _WITH_FP8_INPUTS = (Formats("fp8_block", "fp8_block"), Formats("mxfp4", "fp8_blo
 _SWIGLU = {"activation_type": "binary_split", "activation_impl": "__fdividef(a * b, 1.f + __expf(-a))"}
 _MAX_OVERLAPPED_TOKENS = 128  # Overlap saves a microsecond a launch, and each setting is compiled apart.
 _MIN_SKIPPED_PAIRS = 256  # From here, on a rank, the activation skips the pairs that are away.
+_NUM_LOCKS = 1 << 16  # It needs at most two for each warp that a GPU can hold, and checks that.
 
 Rows = tuple[torch.Tensor, torch.Tensor | None]  # A GEMM's input, and its scales if it is rounded.
 
@@ -63,8 +64,7 @@ class _Gemm:
             torch_dtype=formats.dtype,
             device=device,
         )
-        num_locks = import_module("humming.ops").get_stream_k_locks_numel(device.index)
-        self._locks = torch.zeros(num_locks, dtype=torch.int32, device=device)
+        self._locks = torch.zeros(_NUM_LOCKS, dtype=torch.int32, device=device)
 
     def tuned(self, layout: str, num_rows: int, overlap: bool) -> tuple[Callable[..., torch.Tensor], int]:
         """The GEMM for about so many rows, and how many of them a tile takes."""
