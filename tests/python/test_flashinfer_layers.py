@@ -40,7 +40,8 @@ def test_the_arguments_are_flashinfers(name):
         for parameter in inspect.signature(function).parameters.values()
     ]
     actual = str(inspect.Signature(parameters)).replace("<SfLayout.layout_128x4: 0>", "SfLayout.layout_128x4")
-    assert actual == SIGNATURES[name]
+    # FlashInfer's _UNSET reads its environment variables, and without those is None.
+    assert actual == SIGNATURES[name].replace("_UNSET", "None")
 
 
 @pytest.mark.parametrize("quant_mode", MODES)
@@ -178,6 +179,70 @@ def test_one_wrapper_serves_several_layers(device, use_cuda_graph):
     assert (outputs[0].data_ptr() == outputs[1].data_ptr()) == use_cuda_graph
 
 
+def test_wrappers_share_an_output(device):
+    case, shared = ExpertCase(device), torch.zeros(12, SMALL.hidden, dtype=torch.bfloat16, device=device)
+    wrapper = flashinfer.B12xMoEWrapper(
+        4, 2, *SMALL[1:], use_cuda_graph=True, max_num_tokens=10, device=device, shared_output=shared
+    )
+    assert wrapper.run(**case.arguments).data_ptr() == shared.data_ptr()
+    assert_same_bits(shared[:9], case.run())
+    assert not shared[9:].any()
+
+
+def as_rank(case):
+    """The changes that make the case's four experts a share of seven, and ids that choose them as before."""
+    expert_map = torch.tensor([-1, 2, 0, -1, 3, -1, 1], dtype=torch.int32)
+    ids = case.arguments["token_selected_experts"]
+    global_ids = torch.tensor([2, 6, 1, 4], device=ids.device)[ids]
+    global_ids[0], global_ids[1, 0] = 3, 0
+    ids[0], ids[1, 0] = -1, -1
+    return {"num_experts": 7, "num_local_experts": 4, "expert_map": expert_map.to(ids.device)}, global_ids
+
+
+@pytest.mark.parametrize("quant_mode", MODES)
+def test_a_rank_adds_only_the_experts_that_its_map_names(device, quant_mode):
+    case = ExpertCase(device, quant_mode)
+    share, ids = as_rank(case)
+    wrapper = flashinfer.B12xMoEWrapper(
+        **share,
+        top_k=2,
+        hidden_size=SMALL.hidden,
+        intermediate_size=SMALL.intermediate,
+        quant_mode=quant_mode,
+    )
+    expected = case.run()
+    assert_same_bits(case.run(**share, token_selected_experts=ids), expected)
+
+    # The function reads the map in every call, and the wrapper has a copy.
+    share["expert_map"].copy_(share["expert_map"].flip(0))
+    assert_same_bits(case.run(**share, token_selected_experts=6 - ids), expected)
+    assert_same_bits(wrapper.run(**case.arguments | {"token_selected_experts": ids}), expected)
+
+
+BUFFER = torch.empty(8, SMALL.hidden, dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"shared_static_workspace": object()}, "shared_static_workspace is given.*Leave it out"),
+        ({"shared_dynamic_workspace": object()}, "shared_dynamic_workspace is given.*Leave it out"),
+        ({"shared_output": BUFFER, "use_cuda_graph": False}, "needs use_cuda_graph=True"),
+        (
+            {"shared_output": BUFFER[:7]},
+            r"shared_output has shape \[7, 160\], but must be \[8 or more, 160\]",
+        ),
+        ({"shared_output": BUFFER[0]}, r"shared_output has shape \[160\]"),
+        ({"shared_output": BUFFER.half()}, "shared_output has dtype torch.float16"),
+        ({"expert_map": torch.tensor([0, 1, 1, 3]).int()}, r"expert_map has the places \[0, 1, 1, 3\]"),
+    ],
+)
+def test_wrapper_refusals(options, message):
+    usual = {"use_cuda_graph": True, "max_num_tokens": 8, "device": "cpu"}
+    with pytest.raises((ValueError, TypeError), match=message):
+        flashinfer.B12xMoEWrapper(4, 2, *SMALL[1:], **usual | options)
+
+
 def test_the_wrapper_holds_calls_to_its_sizes():
     arguments = ExpertCase("cpu").arguments
     wrapper = flashinfer.B12xMoEWrapper(4, 2, *SMALL[1:], use_cuda_graph=True, max_num_tokens=8, device="cpu")
@@ -192,7 +257,10 @@ def test_the_wrapper_holds_calls_to_its_sizes():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"num_local_experts": 2}, "num_local_experts is 2"),
+        ({"num_local_experts": 2}, "num_local_experts is 2.*Pass an expert_map"),
+        ({"expert_map": torch.arange(4)}, "expert_map has dtype torch.int64"),
+        ({"expert_map": torch.arange(5).int()}, r"expert_map has shape \[5\], but must be \[4\]"),
+        ({"expert_map": torch.arange(1, 5).int()}, "must have each from 0 to 3 once"),
         ({"output_dtype": torch.float16}, "output_dtype is torch.float16"),
         ({"output": torch.empty(9, 160)}, "output has dtype torch.float32"),
         ({"output": torch.empty(10, 160).bfloat16()}, r"output has shape \[10, 160\]"),
@@ -251,8 +319,18 @@ def test_every_layout_gives_the_same_product(device):
         {"a_descale": swizzled(case.a.scales, 8).to(device), "use_8x4_sf_layout": True},
         {"b_descale": arguments["b_descale"].T.flatten().view(torch.float8_e4m3fn), "backend": "cutlass"},
         {"b": arguments["b"].contiguous().view(torch.float4_e2m1fn_x2), "enable_pdl": False},
+        {"backend": "cutedsl_low_latency", "batch_invariant": False},
     ):
         assert_same_bits(case.run(**changes), case.run())
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+def test_on_the_cpu_a_row_of_a_product_does_not_depend_on_its_batch(format):
+    case = ProductCase("cpu", format, m=130, k=352)
+    whole = case.run(batch_invariant=True)
+    for rows in (slice(0, 1), slice(77, 80), slice(100, 130)):
+        part = case.run(a=case.a.data[rows], a_descale=swizzled(case.a.scales[rows]), batch_invariant=True)
+        assert_same_bits(part, whole[rows])
 
 
 @pytest.mark.parametrize("backend", ["auto", "trtllm"])
@@ -264,6 +342,10 @@ def test_quantising_and_multiplying_comes_near_the_product(device, backend):
     actual = flashinfer.mm_fp4(a_codes, b_codes.T, a_sf, b_sf.T, 1 / (a_gain * b_gain), backend=backend)
     # Each matrix is off by 9.5%, and the two errors add in squares.
     assert_close(actual, a.cpu().double() @ b.cpu().double().T, max_error=0.15, max_token_error=0.2)
+
+
+class OnGpu(torch.Tensor):
+    is_cpu = False
 
 
 @pytest.mark.parametrize(
@@ -281,6 +363,11 @@ def test_quantising_and_multiplying_comes_near_the_product(device, backend):
         ),
         (lambda case: {"use_8x4_sf_layout": True}, "layout_8x4"),
         (lambda case: {"alpha": torch.ones(2)}, "must hold one value"),
+        (lambda case: {"alpha": torch.ones(5)}, "a value for each of the 5 rows.*multiply the output's rows"),
+        (
+            lambda case: {"a": case.a.data.as_subclass(OnGpu), "batch_invariant": True},
+            "batch_invariant is True",
+        ),
         (lambda case: {"out_dtype": torch.float32}, "out_dtype is torch.float32"),
         (lambda case: {"out": torch.empty(40, 5).half()}, r"out has shape \[40, 5\]"),
     ],

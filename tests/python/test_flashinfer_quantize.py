@@ -116,6 +116,23 @@ def test_a_graph_reads_the_values_and_the_scale_anew():
         assert_same_bits(actual, expected)
 
 
+@pytest.mark.parametrize(
+    "quantize",
+    [
+        lambda x, **options: flashinfer.nvfp4_quantize(x, 400.0, SfLayout.layout_linear, **options),
+        lambda x, **options: flashinfer.fp4_quantize(x, None, 32, True, False, **options),
+    ],
+    ids=["nvfp4", "mxfp4"],
+)
+def test_a_row_does_not_depend_on_its_batch_or_the_backend(device, quantize):
+    x = normal(130, 96).to(device)
+    whole = quantize(x, backend="cuda")
+    for rows in (slice(0, 1), slice(77, 130)):
+        part = quantize(x[rows], backend="auto", nvfp4_4over6=None, batch_invariant=True)
+        for actual, expected in zip(part, whole, strict=True):
+            assert_same_bits(actual, expected[rows])
+
+
 X = torch.ones(8, 64, dtype=torch.bfloat16)
 
 
@@ -130,6 +147,15 @@ X = torch.ones(8, 64, dtype=torch.bfloat16)
         (lambda: flashinfer.fp4_quantize(X, torch.ones(8)), "must hold one value"),
         (lambda: flashinfer.fp4_quantize(X, torch.tensor(torch.inf)), "global_scale is inf"),
         (lambda: flashinfer.nvfp4_quantize(X, 1.0, per_token_activation=True), "per_token_activation"),
+        (
+            lambda: flashinfer.nvfp4_quantize(X, 1.0, out_scale=torch.ones(1)),
+            "out_scale is given.*Leave it out",
+        ),
+        (
+            lambda: flashinfer.nvfp4_quantize(X, 1.0, nvfp4_4over6=object()),
+            "nvfp4_4over6 is given.*Pass None",
+        ),
+        (lambda: flashinfer.fp4_quantize(X, nvfp4_4over6=object()), "nvfp4_4over6 is given.*Pass None"),
         (lambda: flashinfer.nvfp4_quantize(X, 1.0, 3), "sfLayout is 3"),
         (lambda: flashinfer.nvfp4_quantize(X, 1.0, 1, do_shuffle=True), "needs layout_128x4"),
         (lambda: flashinfer.nvfp4_quantize(X, 1.0, do_shuffle=True), "8 rows.*32 at a time"),

@@ -142,7 +142,7 @@ def test_a_wrong_output_fails_unless_that_is_allowed(run, monkeypatch):
         (f"{PRODUCT} --m 2000000000 --k 65536", "GB is needed"),
         (f"{PRODUCT} --out_dtype float32", "--out_dtype: invalid choice"),
         (f"{EXPERTS} --top_k 5", "--top_k is 5"),
-        (f"{EXPERTS} --local_num_experts 2", "num_local_experts is 2"),
+        (f"{EXPERTS} --local_num_experts 2", "--local_num_experts is 2"),
         (f"{EXPERTS} --activation-type Identity", "--activation-type: invalid choice"),
     ],
 )

@@ -56,6 +56,11 @@ class Experts:
         num_experts, top_k, num_tokens = flags.num_experts, flags.top_k, flags.num_tokens
         if top_k > num_experts:
             raise ValueError(f"--top_k is {top_k}, but must be at most --num_experts, {num_experts}.")
+        if flags.local_num_experts not in (None, 0, num_experts):
+            raise ValueError(
+                f"--local_num_experts is {flags.local_num_experts}, but must equal --num_experts, "
+                f"{num_experts}. To time a share of the experts, use `moesaic bench --shape LofExHxI-topK`."
+            )
         activation_name, activation = ACTIVATION_TYPES[flags.activation_type]
         self._activation = ACTIVATIONS[activation]
         self._input_format = "nvfp4" if flags.b12x_quant_mode == "nvfp4" else None
@@ -92,7 +97,6 @@ class Experts:
         options = {
             "num_experts": num_experts,
             "top_k": top_k,
-            "num_local_experts": flags.local_num_experts or None,
             "activation": activation,
             "quant_mode": flags.b12x_quant_mode,
         }

@@ -1,4 +1,4 @@
-"""FlashInfer 0.6.18's FP4 calls, with its argument order, scale layouts and conventions.
+"""FlashInfer 0.7.8's FP4 calls, with its argument order, scale layouts and conventions.
 
     import moesaic.compat.flashinfer as flashinfer
 

@@ -19,6 +19,13 @@ def as_choice(name: str, value: Any, choices: Collection[str]) -> str:
     return str(value).lower()
 
 
+def refuse_given(reason: str, **arguments: Any) -> None:
+    """For arguments of FlashInfer's that can only be None here. The reason ends in a remedy."""
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(f"{name} is given, but {reason}.")
+
+
 def check_tensor(
     name: str, tensor: Any, dtypes: Collection[torch.dtype], device: torch.device | None = None
 ) -> None:

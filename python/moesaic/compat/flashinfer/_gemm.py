@@ -18,7 +18,7 @@ from moesaic.compat.flashinfer._header import GemmScales
 from moesaic.compat.flashinfer._layouts import SfLayout
 from moesaic.compat.flashinfer._weights import Matrix, MatrixOptions, as_quantized
 
-_BACKENDS = ("auto", "cudnn", "cutlass", "cute-dsl", "b12x", "trtllm")
+_BACKENDS = ("auto", "cudnn", "cutlass", "cute-dsl", "cutedsl_low_latency", "b12x", "cake", "trtllm")
 _OUT_DTYPES = (torch.bfloat16, torch.float16)
 
 
@@ -36,6 +36,8 @@ def mm_fp4(
     backend: str = "auto",
     use_nvfp4: bool = True,
     enable_pdl: bool = True,
+    *,
+    batch_invariant: bool = False,
 ) -> torch.Tensor:
     """alpha a b, of FP4 matrices, as [M, N]. `b` is the weight, and is converted.
 
@@ -47,6 +49,7 @@ def mm_fp4(
         use_8x4_sf_layout: Of `a_descale` alone.
         backend: With "trtllm", `b` was quantised with `do_shuffle`. The others are hints.
         enable_pdl: A hint, which changes nothing.
+        batch_invariant: It always holds on the CPU, and is refused on a GPU.
     """
     format = _format_of(block_size, use_nvfp4)
     is_shuffled = _checks.as_choice("backend", backend, _BACKENDS) == "trtllm"
@@ -54,6 +57,11 @@ def mm_fp4(
         SfLayout.layout_8x4 if as_flag("use_8x4_sf_layout", use_8x4_sf_layout) else SfLayout.layout_128x4
     )
     check_tensor("a", a, _checks.CODE_DTYPES)
+    if as_flag("batch_invariant", batch_invariant) and not a.is_cpu:
+        raise ValueError(
+            "batch_invariant is True, but on a GPU a row's bits may change with the number of rows. "
+            "Leave it out: the same batch still gives the same bits."
+        )
     check_tensor("b", b, _checks.CODE_DTYPES, a.device)
     check_axes("a", a, "M", "K / 2")
     check_axes("b", b, "K / 2", "N")
@@ -65,6 +73,11 @@ def mm_fp4(
     num_blocks = 2 * row_bytes // block_size
     a_swizzled = _as_swizzled("a_descale", a_descale, m, num_blocks, a_layout, a.device)
     b_swizzled = _as_swizzled("b_descale", b_descale, n, num_blocks, SfLayout.layout_128x4, a.device)
+    if isinstance(alpha, torch.Tensor) and alpha.numel() == m > 1:
+        raise ValueError(
+            f"alpha has a value for each of the {m} rows, but must hold one value. "
+            "Pass one, and multiply the output's rows by the rest."
+        )
     gain = None if alpha is None else _checks.as_global_scale("alpha", alpha, a.device)
     out = _as_output(out, out_dtype, (m, n), a.device)
 

@@ -1,6 +1,7 @@
 """The expert layer, as `b12x_fused_moe` and as `B12xMoEWrapper`."""
 
 import math
+import reprlib
 from typing import Any, NamedTuple
 
 import torch
@@ -47,6 +48,7 @@ def b12x_fused_moe(
     fc2_input_scale: torch.Tensor | None = None,
     input_global_scale: torch.Tensor | None = None,
     num_local_experts: int | None = None,
+    expert_map: torch.Tensor | None = None,
     output: torch.Tensor | None = None,
     output_dtype: torch.dtype = torch.bfloat16,
     activation: str = "silu",
@@ -66,16 +68,19 @@ def b12x_fused_moe(
         w1_alpha: What multiplies w1. In nvfp4 mode without `input_global_scale`, it is that scale instead.
         w2_alpha: What multiplies w2. In nvfp4 mode it includes `fc2_input_scale`.
         input_global_scale, fc2_input_scale: In nvfp4 mode, what each GEMM's input is divided by.
+        num_local_experts: E, if the weights and their scales are only a share of the `num_experts`.
+        expert_map: int32 [num_experts]: each id's place in the weights, or -1 for an expert held elsewhere.
         quant_mode: "nvfp4", "mxfp4" or "w4a16". The default follows `activation_precision`.
         source_format: With "compressed_tensors", for w4a16 alone, the alphas divide.
     """
-    _check_layer(num_experts, top_k, num_local_experts, output_dtype)
+    _check_layer(top_k, output_dtype)
+    num_held = _count_held_experts(num_experts, num_local_experts, expert_map)
     mode = _Mode.parse(activation_precision, quant_mode, source_format)
-    weights = _Weights(w1_weight, w1_weight_sf, w2_weight, w2_weight_sf)
+    our_activation = _activation(activation, swiglu_alpha, swiglu_beta, swiglu_limit)
     return _run(
-        _Layer(num_experts, top_k, mode, _activation(activation, swiglu_alpha, swiglu_beta, swiglu_limit)),
+        _Layer(num_held, expert_map, top_k, mode, our_activation),
         x,
-        weights,
+        _Weights(w1_weight, w1_weight_sf, w2_weight, w2_weight_sf),
         (token_selected_experts, token_final_scales),
         _Scales(w1_alpha, w2_alpha, fc2_input_scale, input_global_scale),
         output,
@@ -86,7 +91,7 @@ class B12xMoEWrapper:
     """`b12x_fused_moe` with its options fixed. One wrapper may serve the weights of many layers.
 
     With `use_cuda_graph`, `run` returns a view of one buffer of `max_num_tokens` rows on `device`, which the
-    next call overwrites.
+    next call overwrites. `shared_output` is that buffer, if it is given. `expert_map` is copied.
     """
 
     def __init__(
@@ -99,6 +104,7 @@ class B12xMoEWrapper:
         use_cuda_graph: bool = False,
         max_num_tokens: int = 4096,
         num_local_experts: int | None = None,
+        expert_map: torch.Tensor | None = None,
         output_dtype: torch.dtype = torch.bfloat16,
         device: torch.device | str | int = "cuda",
         activation: str = "silu",
@@ -108,31 +114,60 @@ class B12xMoEWrapper:
         activation_precision: str = "fp4",
         quant_mode: str | None = None,
         source_format: str = "modelopt",
+        shared_static_workspace: object = None,
+        shared_dynamic_workspace: object = None,
+        shared_output: torch.Tensor | None = None,
     ) -> None:
-        _check_layer(num_experts, top_k, num_local_experts, output_dtype)
+        _checks.refuse_given(
+            "all wrappers share one workspace already. Leave it out",
+            shared_static_workspace=shared_static_workspace,
+            shared_dynamic_workspace=shared_dynamic_workspace,
+        )
+        _check_layer(top_k, output_dtype)
+        num_held = _count_held_experts(num_experts, num_local_experts, expert_map)
+        if expert_map is not None:
+            _check_map_values(expert_map, num_held)
+            expert_map = expert_map.clone()
         mode = _Mode.parse(activation_precision, quant_mode, source_format)
         our_activation = _activation(activation, swiglu_alpha, swiglu_beta, swiglu_limit)
-        self._layer = _Layer(num_experts, top_k, mode, our_activation, (hidden_size, intermediate_size))
+        self._layer = _Layer(
+            num_held, expert_map, top_k, mode, our_activation, (hidden_size, intermediate_size)
+        )
         plan(  # For its refusals, which are the same on every device.
             format=mode.format,
             input_format=mode.input_format,
             activation=our_activation,
             hidden=hidden_size,
             intermediate=intermediate_size,
-            num_experts=num_experts,
+            num_experts=num_held,
             top_k=top_k,
             num_tokens=max_num_tokens,
             gpu=torch.device("cpu"),
         )
-        self.num_experts, self.num_local_experts, self.top_k = num_experts, num_experts, top_k
+        self.num_experts, self.num_local_experts, self.top_k = num_experts, num_held, top_k
         self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
         self.use_cuda_graph, self.max_num_tokens = as_flag("use_cuda_graph", use_cuda_graph), max_num_tokens
         self.activation, self.quant_mode = activation, mode.name
         self._output = None
-        if use_cuda_graph:
+        if shared_output is not None:
+            self._output = self._rows_of(shared_output, device)
+        elif use_cuda_graph:
             self._output = torch.empty(
                 max_num_tokens, hidden_size, dtype=output_dtype, device=resolve_device(device)
             )
+
+    def _rows_of(self, shared_output: torch.Tensor, device: torch.device | str | int) -> torch.Tensor:
+        if not self.use_cuda_graph:
+            raise ValueError("shared_output is given, but needs use_cuda_graph=True. Pass that too.")
+        check_tensor("shared_output", shared_output, (torch.bfloat16,), resolve_device(device))
+        _checks.check_axes("shared_output", shared_output, "T", "H")
+        rows = shared_output[: self.max_num_tokens]
+        if rows.shape != (self.max_num_tokens, self.hidden_size):
+            raise ValueError(
+                f"shared_output has shape {list(shared_output.shape)}, but must be "
+                f"[{self.max_num_tokens} or more, {self.hidden_size}]: max_num_tokens and hidden_size."
+            )
+        return rows
 
     @outside_compiler
     def run(
@@ -192,7 +227,8 @@ class _Mode(NamedTuple):
 
 
 class _Layer(NamedTuple):
-    num_experts: int
+    num_experts: int  # Those held here.
+    expert_map: torch.Tensor | None
     top_k: int
     mode: _Mode
     activation: Activation
@@ -258,6 +294,8 @@ def _run(
     _check_tokens(x)
     weights.check(layer, x)
     ids, shares = _as_routing(*routing, (len(x), layer.top_k), x.device)
+    if layer.expert_map is not None:
+        check_tensor("expert_map", layer.expert_map, (torch.int32,), x.device)
     if output is not None:
         check_tensor("output", output, (torch.bfloat16,), x.device)
         check_shape("output", output, x.shape, "like x")
@@ -268,11 +306,13 @@ def _run(
     options = ExpertOptions(mode.format, mode.input_format, layer.activation, has_expert_input_scales)
     experts = converted(Experts, options, *weights)
     # A GPU's values are read only where converting has waited for it anyway.
-    if x.is_cpu or not (experts.are_scales_checked or torch.cuda.is_current_stream_capturing()):
+    if x.is_cpu or not (experts.are_values_checked or torch.cuda.is_current_stream_capturing()):
         _check_values(scales, (fc1, fc2))
-        experts.are_scales_checked = True
+        if layer.expert_map is not None:
+            _check_map_values(layer.expert_map, layer.num_experts)
+        experts.are_values_checked = True
     experts.header.write(fc1, fc2)
-    return experts.layer.forward(x, ids, shares, out=output)
+    return experts.run(layer.expert_map, x, ids, shares, output)
 
 
 def _as_gemm_scales(mode: _Mode, scales: dict[str, torch.Tensor]) -> tuple[GemmScales, GemmScales]:
@@ -316,14 +356,31 @@ def _as_routing(
     return ids.int() if ids.itemsize < 4 else ids, shares.float() if shares.itemsize > 4 else shares
 
 
-def _check_layer(num_experts: Any, top_k: Any, num_local_experts: Any, output_dtype: Any) -> None:
-    as_integer("num_experts", num_experts)
-    as_integer("top_k", top_k)
-    if num_local_experts is not None and as_integer("num_local_experts", num_local_experts) != num_experts:
+def _count_held_experts(num_experts: Any, num_local_experts: Any, expert_map: Any) -> int:
+    num_ids = as_integer("num_experts", num_experts)
+    num_held = num_ids if num_local_experts is None else as_integer("num_local_experts", num_local_experts)
+    if expert_map is not None:
+        check_tensor("expert_map", expert_map, (torch.int32,))
+        check_shape("expert_map", expert_map, (num_ids,), "an entry for each of num_experts")
+    elif num_held != num_ids:
         raise ValueError(
-            f"num_local_experts is {num_local_experts}, but must equal num_experts, {num_experts}. "
-            "For a share of the experts, use moesaic.MoE with an expert_map."
+            f"num_local_experts is {num_held}, but num_experts is {num_ids}. "
+            "Pass an expert_map that says which are held here."
         )
+    return num_held
+
+
+def _check_map_values(expert_map: torch.Tensor, num_held: int) -> None:
+    places = sorted(place for place in expert_map.tolist() if place != -1)
+    if len(places) != num_held or places != list(range(num_held)):
+        raise ValueError(
+            f"expert_map has the places {reprlib.repr(places)}, but must have each from 0 to {num_held - 1} "
+            "once, and otherwise -1. Mend it, or num_local_experts."
+        )
+
+
+def _check_layer(top_k: Any, output_dtype: Any) -> None:
+    as_integer("top_k", top_k)
     if output_dtype != torch.bfloat16:
         raise ValueError(f"output_dtype is {output_dtype}, but must be torch.bfloat16.")
 

@@ -7,10 +7,16 @@ import torch
 from moesaic._arguments import as_flag, as_integer, as_real
 from moesaic._quantized import quantize
 from moesaic.compat.flashinfer import _layouts
-from moesaic.compat.flashinfer._checks import as_choice, as_global_scale, check_tensor, check_whole_blocks
+from moesaic.compat.flashinfer._checks import (
+    as_choice,
+    as_global_scale,
+    check_tensor,
+    check_whole_blocks,
+    refuse_given,
+)
 from moesaic.compat.flashinfer._layouts import SfLayout
 
-_BACKENDS = ("cuda", "cute-dsl")
+_BACKENDS = ("auto", "cuda", "cute-dsl")
 _FORMATS = {(16, False): "nvfp4", (32, True): "mxfp4"}  # By sf_vec_size and sf_use_ue8m0.
 _INPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _PIECE_VALUES = 1 << 24  # NVFP4 is rounded this many values at a time, which bounds the float32 temporaries.
@@ -27,7 +33,10 @@ def fp4_quantize(
     is_sf_8x4_layout: bool = False,
     is_global_scale_inversed: bool = False,
     enable_pdl: bool | None = None,
-    backend: str = "cuda",
+    backend: str = "auto",
+    nvfp4_4over6: None = None,
+    *,
+    batch_invariant: bool = False,
 ) -> Quantized:
     """The codes, uint8 [..., K / 2], and the scales of all rows as one uint8 matrix.
 
@@ -38,8 +47,15 @@ def fp4_quantize(
         sf_vec_size, sf_use_ue8m0: 16 and False for NVFP4, or 32 and True for MXFP4.
         is_global_scale_inversed: The values are divided by `global_scale` instead.
         enable_pdl, backend: Hints, which change nothing.
+        nvfp4_4over6: Only None, which turns that search for block scales off.
+        batch_invariant: It holds either way: a row's bits depend on its values and the global scale alone.
     """
     as_choice("backend", backend, _BACKENDS)
+    as_flag("batch_invariant", batch_invariant)
+    refuse_given(
+        "every block is scaled to 6 here. Pass None, and a global scale of 2688 / the largest magnitude",
+        nvfp4_4over6=nvfp4_4over6,
+    )
     format = _format_of(sf_vec_size, sf_use_ue8m0)
     layout = SfLayout.layout_8x4 if as_flag("is_sf_8x4_layout", is_sf_8x4_layout) else SfLayout.layout_128x4
     if not as_flag("is_sf_swizzled_layout", is_sf_swizzled_layout):
@@ -70,16 +86,21 @@ def nvfp4_quantize(
     do_shuffle: bool = False,
     sf_vec_size: int = 16,
     enable_pdl: bool | None = None,
-    backend: str = "cuda",
+    backend: str = "auto",
     per_token_activation: bool = False,
     expanded_idx_to_permuted_idx: torch.Tensor | None = None,
+    out_scale: torch.Tensor | None = None,
+    nvfp4_4over6: None = None,
+    *,
+    batch_invariant: bool = False,
 ) -> Quantized:
     """`fp4_quantize` to NVFP4. With `do_shuffle`, the rows are ordered for mm_fp4(backend="trtllm")."""
-    if as_flag("per_token_activation", per_token_activation) or expanded_idx_to_permuted_idx is not None:
-        raise ValueError(
-            "per_token_activation or expanded_idx_to_permuted_idx is given, but no call here takes a global "
-            "scale for each token. Leave both out."
-        )
+    refuse_given(
+        "no call here takes a global scale for each token. Leave it out, and pass one scale as a_global_sf",
+        per_token_activation=as_flag("per_token_activation", per_token_activation) or None,
+        expanded_idx_to_permuted_idx=expanded_idx_to_permuted_idx,
+        out_scale=out_scale,
+    )
     if as_integer("sfLayout", sfLayout) not in list(SfLayout):
         raise ValueError(f"sfLayout is {sfLayout}, but must be 0 (128 x 4), 1 (8 x 4) or 2 (linear).")
     layout = SfLayout(sfLayout)
@@ -99,6 +120,8 @@ def nvfp4_quantize(
         is_sf_swizzled_layout=layout != SfLayout.layout_linear,
         is_sf_8x4_layout=layout == SfLayout.layout_8x4,
         backend=backend,
+        nvfp4_4over6=nvfp4_4over6,
+        batch_invariant=batch_invariant,
     )
 
 

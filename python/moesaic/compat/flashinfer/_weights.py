@@ -27,12 +27,23 @@ class Experts:
         arguments = self._arguments(*sources)
         self.layer = MoE(**arguments, activation=options.activation, input_format=options.input_format)
         self.header = Header(self.layer.packed, num_gemms=2)
-        self.are_scales_checked = False
+        self.are_values_checked = False
 
     def reload(self, *sources: torch.Tensor) -> None:
         self.layer.load_weights(**self._arguments(*sources))
         self.header.note_repacking()
-        self.are_scales_checked = False
+        self.are_values_checked = False
+
+    def run(
+        self,
+        expert_map: torch.Tensor | None,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        shares: torch.Tensor,
+        out: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """The map is the call's own, so one copy of the weights serves under any."""
+        return self.layer._layer.run_moe(self.layer.packed, expert_map, x, ids, shares, out, None)
 
     def _arguments(self, *sources: torch.Tensor) -> dict[str, Any]:
         format, (w1, w1_sf, w2, w2_sf) = self._options.format, sources
