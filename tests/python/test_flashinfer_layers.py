@@ -345,7 +345,7 @@ def test_quantising_and_multiplying_comes_near_the_product(device, backend):
 
 
 class OnGpu(torch.Tensor):
-    is_cpu = False
+    is_cpu, is_cuda = False, True
 
 
 @pytest.mark.parametrize(
