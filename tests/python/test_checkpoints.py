@@ -1,13 +1,9 @@
 """load_moe gives the model's own block, and refuses what it would misread."""
 
 import codecs
-import json
 
-import huggingface_hub
 import pytest
 import torch
-from huggingface_hub.errors import LocalEntryNotFoundError
-from safetensors.torch import load_file, save_file
 
 import moesaic as ms
 import tiny_models
@@ -114,9 +110,9 @@ def test_quantised_weights_take_fp16_tokens_too(folder):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_the_stored_dtype_makes_no_difference(dtype, folder, tmp_path):
+def test_the_stored_dtype_makes_no_difference_to_the_experts(dtype, folder, tmp_path):
     other = save(qwen3(), tmp_path / "other", dtype=dtype)
-    assert torch.equal(load(other)(tokens(5)), load(folder)(tokens(5)))
+    assert torch.equal(load(other).experts.packed, load(folder).experts.packed)
 
 
 def test_only_expert_state_is_a_parameter(folder):
@@ -138,63 +134,6 @@ def test_json_may_have_a_byte_order_mark(sharded_folder):
     for path in (sharded_folder / "config.json", sharded_folder / INDEX):
         path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
     assert torch.equal(load(sharded_folder)(tokens(5)), expected)
-
-
-class TestHub:
-    @pytest.fixture
-    def downloads(self, sharded_folder, monkeypatch):
-        """Stands in for a hub that has only owner/model, and lists the files that it hands out."""
-        names = []
-
-        def download(repo_id, filename):
-            if repo_id != "owner/model" or not (sharded_folder / filename).exists():
-                raise LocalEntryNotFoundError(filename)
-            names.append(filename)
-            return str(sharded_folder / filename)
-
-        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-        return names
-
-    def test_only_the_layers_shards_are_downloaded(self, downloads, sharded_folder):
-        block = load("owner/model")
-        shards = json.loads((sharded_folder / INDEX).read_text())["weight_map"]
-        needed = {shard for key, shard in shards.items() if key.startswith(f"model.layers.{LAYER}.mlp.")}
-        assert needed < set(shards.values())
-        assert sorted(downloads) == sorted({"config.json", INDEX, *needed})
-        assert torch.equal(block(tokens(5)), load(sharded_folder)(tokens(5)))
-
-    @pytest.mark.parametrize("format", [None, "nvfp4"])
-    def test_only_the_shards_of_a_ranks_experts_are_downloaded(self, downloads, sharded_folder, format):
-        """transformers keeps a layer's experts together, so this gives each tensor a file of its own."""
-        shards = {}
-        for path in sorted(sharded_folder.glob("*.safetensors")):
-            for key, tensor in load_file(path).items():
-                shards[key] = f"{key}.safetensors"
-                save_file({key: tensor}, sharded_folder / shards[key])
-        edit_json(sharded_folder / INDEX, weight_map=shards)
-
-        load("owner/model", format=format, ep=(1, 3))
-        ours = (ROUTER_KEY, *(f"model.layers.{LAYER}.mlp.experts.{idx}." for idx in (2, 3)))
-        needed = {shard for key, shard in shards.items() if key.startswith(ours)}
-        assert sorted(downloads) == sorted({"config.json", INDEX, *needed})
-
-    @pytest.mark.parametrize(
-        "arguments", [{"layer": 99}, {"format": "int3"}, {"ep": (0, 99)}, {"tp": (0, 99), "format": None}]
-    )
-    def test_a_refusal_comes_before_any_weights(self, downloads, arguments):
-        with pytest.raises(ValueError, match=r"99|int3"):
-            load("owner/model", **arguments)
-        assert downloads == ["config.json"]
-
-    def test_an_unknown_name_may_be_a_mistyped_folder(self, downloads):
-        with pytest.raises(FileNotFoundError, match=r"models/typo is not a folder.*hub"):
-            load("models/typo")
-
-    def test_a_folder_comes_before_a_model_of_the_same_name(self, downloads, tmp_path, monkeypatch):
-        save(granite(), tmp_path / "owner" / "model")
-        monkeypatch.chdir(tmp_path)
-        load("owner/model")
-        assert downloads == []
 
 
 @pytest.mark.parametrize(

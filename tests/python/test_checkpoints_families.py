@@ -118,7 +118,7 @@ def test_qwen3_5_is_read_from_inside_its_vision_model(tmp_path):
 
 
 def test_openais_own_layout_of_gpt_oss(tmp_path):
-    model, tensors = family("gpt_oss"), {}
+    model, tensors = family("gpt_oss", swiglu_limit=7.0), {}
     block = expert_block(model)
     for name, stacked in (("mlp1", "gate_up_proj"), ("mlp2", "down_proj")):
         q = ms.quantize(getattr(block.experts, stacked).mT, "mxfp4")

@@ -240,3 +240,36 @@ def test_fuzzed_tensors_load_or_are_refused(name, tmp_path):
         edit_tensors(folder, edit)
         num_refusals += refusals(folder, x)
     assert 0 < num_refusals < 50
+
+
+class MappedSources(torch.overrides.TorchFunctionMode):
+    """Lists the tensors that are sent to a device while they lie in a mapped checkpoint."""
+
+    def __init__(self):
+        super().__init__()
+        self.shapes, self.num_sent = [], 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        targets = (*args[1:], *(kwargs or {}).values())
+        if func is torch.Tensor.to and any(isinstance(each, torch.device | str) for each in targets):
+            self.num_sent += 1
+            lines = [
+                line for line in Path("/proc/self/maps").read_text().splitlines() if "model.safe" in line
+            ]
+            spans = [[int(end, 16) for end in line.split()[0].split("-")] for line in lines]
+            if any(start <= args[0].data_ptr() < stop for start, stop in spans):
+                self.shapes.append(args[0].shape)
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("format", [None, "mxfp8"])
+@pytest.mark.parametrize("name", ["gpt_oss", "modelopt_nvfp4", "deepseek_v4"])
+def test_nothing_goes_to_a_device_straight_from_a_mapped_file(name, format, device):
+    """On a DGX Spark, that is 25 times as slow as through a buffer."""
+    folder = FOLDER / name
+    ms.from_pretrained(folder)  # Imports are slow under the mode.
+    with MappedSources() as sources:
+        ms.load_moe(folder, layer=0, format=format, device=device)
+        ms.from_pretrained(folder, format, device=device)
+    assert sources.num_sent > 0
+    assert sources.shapes == []

@@ -5,14 +5,11 @@ import re
 import shutil
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 import tokenizers
 import torch
 import transformers
-from huggingface_hub.errors import LocalEntryNotFoundError
 
 import moesaic as ms
 from tiny_models import family, save
@@ -49,24 +46,6 @@ def test_inspect_counts_a_tied_head_once_and_reads_it_whole(moesaic, tmp_path):
     found = layers(moesaic, save(family("llama", intermediate_size=96, tie_word_embeddings=True), tmp_path))
     assert (found["output head"]["stored_bytes"], found["output head"]["bytes_per_token"]) == (0, 32 * 64 * 2)
     assert found["dense MLPs"]["bytes_per_token"] == 2 * 3 * 96 * 64 * 2
-
-
-def test_inspect_downloads_no_weights(moesaic, monkeypatch):
-    def download(repo_id, filename):
-        assert filename.endswith(".json")
-        if not (MIXED / filename).exists():
-            raise LocalEntryNotFoundError(filename)
-        return MIXED / filename
-
-    def header(repo_id, filename):
-        content = (MIXED / filename).read_bytes()
-        entries = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-        entries.pop("__metadata__", None)
-        return SimpleNamespace(tensors={key: SimpleNamespace(**entry) for key, entry in entries.items()})
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", header)
-    assert layers(moesaic, "owner/model") == layers(moesaic, MIXED)
 
 
 @pytest.fixture(scope="module")

@@ -264,12 +264,18 @@ class TestSwitch:
         torch.compiler.reset()
         assert torch.equal(torch.compile(experts, fullgraph=True, backend="eager")(*arguments), y)
 
-    def test_importing_moesaic_first_registers_it_without_importing_transformers(self):
+    def test_importing_moesaic_first_registers_it_and_leaves_no_finder(self):
         code = """if True:
-            import sys, moesaic
+            import importlib, sys, torch
+            finders = list(sys.meta_path)
+            import moesaic
             assert "transformers" not in sys.modules
+            assert sys.meta_path == finders
+            importlib.invalidate_caches()
             from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
             assert "moesaic" in ALL_EXPERTS_FUNCTIONS
+            loader = importlib.util.find_spec("transformers.integrations.awq").loader
+            assert "moesaic" not in type(loader).__module__
         """
         subprocess.run([sys.executable, "-c", code], check=True, timeout=300)
 

@@ -4,13 +4,14 @@ import torch
 
 from moesaic._activation import Activation
 from moesaic._config import PLAIN_FORMATS
-from moesaic._experts import PLAIN_DTYPES, activate
+from moesaic._experts import activate, token_dtype
 from moesaic._linear import Linear
 from moesaic._moe import MoE
 from moesaic._route import route
+from moesaic.checkpoints.precision import KeepsFp32, without_autocast
 
 
-class Router(torch.nn.Module):
+class Router(KeepsFp32):
     """Chooses each token's experts by their logits, and weighs them. The settings are those of `route`."""
 
     weight: torch.Tensor  # [E, H]. The logits are of its type.
@@ -63,7 +64,8 @@ class Router(torch.nn.Module):
             raise ValueError(f"x has shape {list(x.shape)}, but this block takes [..., {hidden}].")
         if x.device != device:
             raise ValueError(f"x is on {x.device}, but this block is on {device}. Pass x.to('{device}').")
-        return torch.nn.functional.linear(x.to(dtype), self.weight, self.bias)
+        with without_autocast(device):
+            return torch.nn.functional.linear(x.to(dtype), self.weight, self.bias)
 
 
 class HashRouter(Router):
@@ -89,7 +91,7 @@ class HashRouter(Router):
         return ids, scores * (self.scale / (scores.sum(-1, keepdim=True) + 1e-20))
 
 
-class SharedExperts(torch.nn.Module):
+class SharedExperts(KeepsFp32):
     """The MLP that every token takes. Its matrices are separate layers, since their formats may differ."""
 
     weigher: torch.Tensor | None  # [1, H]. The sigmoid of its product weighs the output.
@@ -108,10 +110,11 @@ class SharedExperts(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         gate = None if self.gate is None else _apply(self.gate, x).float()
-        y = _apply(self.down, activate(self.activation, gate, _apply(self.up, x).float()).to(x.dtype))
+        y = _apply(self.down, activate(self.activation, gate, _apply(self.up, x).float()))
         if self.weigher is None:
             return y
-        return y * torch.nn.functional.linear(x.float(), self.weigher.float()).sigmoid()
+        with without_autocast(x.device):
+            return y * torch.nn.functional.linear(x.float(), self.weigher).sigmoid()
 
 
 class MoEBlock(torch.nn.Module):
@@ -141,11 +144,11 @@ class MoEBlock(torch.nn.Module):
         if self.to_latent is None or self.from_latent is None:
             y: torch.Tensor = self.experts(x, *routing)
         else:
-            y = _apply(self.from_latent, self.experts(_apply(self.to_latent, x), *routing))
-        return y if self.shared is None else y.add_(self.shared(x))
+            y = _apply(self.from_latent, _apply(self.experts, _apply(self.to_latent, x), *routing))
+        return (y if self.shared is None else y.add_(self.shared(x))).to(x.dtype)
 
 
-def _apply(linear: Linear, x: torch.Tensor) -> torch.Tensor:
-    """Beside quantised experts, which take either type of token, 16-bit weights must too."""
-    y: torch.Tensor = linear(x.to(PLAIN_DTYPES.get(linear.format, x.dtype)))
-    return y.to(x.dtype)
+def _apply(layer: Linear | MoE, x: torch.Tensor, *routing: torch.Tensor) -> torch.Tensor:
+    """In the type that the layer multiplies in. That of FP16 tokens could not hold every intermediate."""
+    y: torch.Tensor = layer(x.to(token_dtype(layer.format)), *routing)
+    return y

@@ -1,6 +1,7 @@
 """From a stored matrix to the part of it that a layer takes, in the layer's format and on its device."""
 
 from collections.abc import Iterable
+from typing import TypeVar, cast
 
 import torch
 
@@ -9,6 +10,7 @@ from moesaic._quantized import QuantizedTensor, cut_multiple, scale_block
 from moesaic._weights import Matrices
 
 EVERYTHING = slice(None)
+MatricesT = TypeVar("MatricesT", bound=Matrices)
 
 
 def cut(name: str, matrix: Matrices, rows: slice = EVERYTHING, columns: slice = EVERYTHING) -> Matrices:
@@ -34,11 +36,11 @@ def convert(
     rows: slice = EVERYTHING,
     columns: slice = EVERYTHING,
 ) -> Matrices:
-    """It may still be a view of the file. `name` is what messages call the matrix."""
+    """`name` is what messages call the matrix."""
     if isinstance(matrix, QuantizedTensor) and matrix.format == format:
-        return cut(name, matrix, rows, columns).to(device)
+        return copy_to(cut(name, matrix, rows, columns), device)
     if isinstance(matrix, QuantizedTensor):
-        matrix = decode(matrix.to(device))
+        matrix = decode(copy_to(matrix, device))
 
     # Whole scale blocks are quantised, so that a share inside one gets the whole layer's scale.
     step = cut_multiple(format) if format == "fp8_block" else 1
@@ -51,8 +53,21 @@ def convert(
     return cut(name, values if format in PLAIN_DTYPES else encode(values, format), rows, columns)
 
 
+def copy_to(stored: MatricesT, device: torch.device) -> MatricesT:
+    """Through a buffer, since on a DGX Spark a copy straight from a mapped file is 25 times as slow."""
+    copy: Matrices
+    if isinstance(stored, QuantizedTensor):
+        members = stored.data, stored.scales, stored.global_scale
+        copy = QuantizedTensor(
+            stored.format, *(copy_to(each, device) for each in members if each is not None)
+        )
+    else:
+        copy = stored.clone(memory_format=torch.contiguous_format).to(device)
+    return cast(MatricesT, copy)
+
+
 def as_finite(name: str, stored: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-    converted = stored.to(device, dtype)
+    converted = copy_to(stored, device).to(dtype)
     if all(extreme.isfinite() for extreme in converted.aminmax()):  # Much quicker than testing each.
         return converted
     if stored.isfinite().all():

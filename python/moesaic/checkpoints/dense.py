@@ -6,7 +6,7 @@ from moesaic._config import PLAIN_FORMATS
 from moesaic._experts import STORED_SCALE_FORMATS
 from moesaic._linear import Linear
 from moesaic._quantized import QUANTIZED_FORMATS, QuantizedTensor, cut_multiple
-from moesaic.checkpoints.convert import EVERYTHING, convert
+from moesaic.checkpoints.convert import EVERYTHING, convert, copy_to
 from moesaic.checkpoints.inputs import AUTO, choose_input_format
 from moesaic.checkpoints.modules import StoredModule
 
@@ -53,14 +53,13 @@ def build_linear(
             f"{cut_multiple(format)}. Choose an FP8 format, which takes any."
         )
     weight = convert(stored.place, stored.weights, format, device, rows, columns)
-    if isinstance(weight, torch.Tensor) and weight.is_cpu:
-        weight = weight.clone(memory_format=torch.contiguous_format)  # Or the layer would share the file.
+    input_scale = stored.input_scale if chosen in STORED_SCALE_FORMATS else None
     try:
         return Linear(
             weight,
-            bias=None if stored.bias is None else stored.bias[rows],
+            bias=None if stored.bias is None else copy_to(stored.bias[rows], device),
             input_format=chosen,
-            input_scale=stored.input_scale if chosen in STORED_SCALE_FORMATS else None,
+            input_scale=None if input_scale is None else copy_to(input_scale, device),
         )
     except ValueError as error:
         raise ValueError(f"Cannot load {stored.place}: {error}") from error

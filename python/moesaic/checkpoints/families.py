@@ -125,11 +125,14 @@ FAMILIES = {
         scoring="sqrtsoftplus",
         default_scale=1.5,
         selection_biases=("gate.bias", "gate.e_score_correction_bias"),
+        has_fp32_logits=True,
         shared="shared_experts",
         default_hash_layers=3,
     ),
     "mixtral": _MIXTRAL,
-    "minimax_m2": replace(_MIXTRAL, scoring="sigmoid", selection_biases=("e_score_correction_bias",)),
+    "minimax_m2": replace(
+        _MIXTRAL, scoring="sigmoid", selection_biases=("e_score_correction_bias",), has_fp32_logits=True
+    ),
     "nemotron_h": replace(
         _GLM,
         prefixes=("backbone.layers.{layer}.mixer.", "model.layers.{layer}.mixer."),

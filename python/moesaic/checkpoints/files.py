@@ -6,31 +6,45 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 
+from moesaic._arguments import as_name
 from moesaic._json import Fields, read_json
+
+if TYPE_CHECKING:
+    from moesaic.checkpoints.hub import Repository
 
 CONFIG_FILE = "config.json"
 _INDEX_FILE = "model.safetensors.index.json"
 _WEIGHTS_FILE = "model.safetensors"
+_ADAPTER_FILE = "adapter_config.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class Checkpoint:
-    def __init__(self, folder_or_hub_id: str | os.PathLike[str]) -> None:
+    def __init__(self, folder_or_hub_id: str | os.PathLike[str], revision: str | None = None) -> None:
         if not isinstance(folder_or_hub_id, str | os.PathLike):
             raise TypeError(f"folder_or_hub_id is {folder_or_hub_id!r}, but must be a string or a path.")
         self.name = os.fspath(folder_or_hub_id)
-        self._folder = _local_folder(folder_or_hub_id)
-        self._downloads: dict[str, Path | None] = {}
+        self._source = _find_source(folder_or_hub_id, revision)
         self._open_shards: dict[str, Any] = {}
+        if self.has_file(_ADAPTER_FILE):
+            raise ValueError(
+                f"{self.name} has a PEFT adapter, in {_ADAPTER_FILE}, which packed layers cannot apply. "
+                "Load it with peft, call merge_and_unload(), and save the result in a folder of its own."
+            )
         self.config = self.read_fields(CONFIG_FILE)
 
     def has_file(self, file_name: str) -> bool:
         return self._find(file_name) is not None
+
+    def check_reached(self, file_name: str) -> None:
+        """Refuses to take a file for absent if the hub could not be asked."""
+        if not isinstance(self._source, Path) and file_name in self._source.unreached:
+            self._require(file_name)
 
     def read_fields(self, file_name: str) -> Fields:
         return Fields(read_json(self._require(file_name)), f"{file_name} of {self.name}")
@@ -40,13 +54,13 @@ class Checkpoint:
         """The file of each tensor."""
         if self._index is not None:
             return self._index
-        with self._reading("the names of the tensors", _WEIGHTS_FILE):
-            return dict.fromkeys(self._shard(_WEIGHTS_FILE).keys(), _WEIGHTS_FILE)
+        with self._reading("the names of the tensors", self._listing):
+            return dict.fromkeys(self._shard(self._listing).keys(), self._listing)
 
     def first_present(self, keys: Sequence[str]) -> str | None:
         if "shard_names" not in vars(self) and self._index is None:
-            with self._reading(f"the tensor {keys[0]}", _WEIGHTS_FILE):  # So that damage names the key too.
-                self._shard(_WEIGHTS_FILE)
+            with self._reading(f"the tensor {keys[0]}", self._listing):  # So that damage names the key too.
+                self._shard(self._listing)
         return next((key for key in keys if key in self.shard_names), None)
 
     def tensor(self, key: str) -> torch.Tensor:
@@ -66,8 +80,7 @@ class Checkpoint:
         return f"{key} in {self.shard_names[key]} of {self.name}"
 
     def missing(self, key: str) -> ValueError:
-        listing = _WEIGHTS_FILE if self._index is None else _INDEX_FILE
-        return ValueError(f"{listing} of {self.name} lists no tensor {key}. Use a whole checkpoint.")
+        return ValueError(f"{self._listing} of {self.name} lists no tensor {key}. Use a whole checkpoint.")
 
     @contextmanager
     def _reading(self, what: str, shard_name: str) -> Iterator[None]:
@@ -88,11 +101,24 @@ class Checkpoint:
         return safe_open(self._require(shard_name), framework="pt")
 
     @cached_property
+    def _listing(self) -> str:
+        """The one file of weights, or the index of several. transformers chooses likewise."""
+        if name := self.config.optional("transformers_weights", ""):
+            if not _stays_inside(name):
+                raise self.config.refusal("transformers_weights", "a file inside the checkpoint's folder")
+            return name
+        if not self.has_file(_INDEX_FILE):
+            return _WEIGHTS_FILE
+        # Saving a model as one file leaves the index of its earlier shards behind.
+        has_file = self.has_file if isinstance(self._source, Path) else self._source.has
+        return _WEIGHTS_FILE if has_file(_WEIGHTS_FILE) else _INDEX_FILE
+
+    @cached_property
     def _index(self) -> dict[str, str] | None:
         """The file of each tensor, or None if the checkpoint is not sharded."""
-        path = self._find(_INDEX_FILE)
-        if path is None:
+        if not self._listing.endswith(".json"):
             return None
+        path = self._require(self._listing)
         names = read_json(path).get("weight_map")
         if not isinstance(names, dict):
             raise ValueError(f"{path} has no weight_map from tensors to files. Fetch it again.")
@@ -102,11 +128,9 @@ class Checkpoint:
         return names
 
     def _find(self, file_name: str) -> Path | None:
-        if self._folder is None:
-            if file_name not in self._downloads:  # Even for a file that it has, the client asks the hub.
-                self._downloads[file_name] = _download(self.name, file_name)
-            return self._downloads[file_name]
-        path = self._folder / file_name
+        if not isinstance(self._source, Path):
+            return self._source.download(file_name)
+        path = self._source / file_name
         if path.is_symlink() and not path.exists():
             raise FileNotFoundError(f"{path} links to {path.readlink()}, which is missing. Fetch it again.")
         return path if path.is_file() else None
@@ -114,7 +138,7 @@ class Checkpoint:
     def _require(self, file_name: str) -> Path:
         if path := self._find(file_name):
             return path
-        if self._folder is None:
+        if not isinstance(self._source, Path):
             raise FileNotFoundError(
                 f"{self.name} is not a folder, and its {file_name} could not be had from the hub. "
                 "Check the name and the connection."
@@ -132,31 +156,22 @@ def _stays_inside(name: str) -> bool:
     return bool(path.parts) and name.isprintable() and not path.anchor and ".." not in path.parts
 
 
-def _local_folder(folder_or_hub_id: str | os.PathLike[str]) -> Path | None:
-    """None stands for the hub. A folder of the same name comes first."""
+def _find_source(folder_or_hub_id: str | os.PathLike[str], revision: str | None) -> "Path | Repository":
+    """A folder comes before a model of the same name."""
     name = os.fspath(folder_or_hub_id)
-    path = Path(name).expanduser()
+    path, revision = Path(name).expanduser(), None if revision is None else as_name("revision", revision)
     if name and path.is_dir():
+        if revision not in (None, "main"):
+            raise ValueError(
+                f"revision is {revision!r}, but {name} is a folder, which has none. Leave it out."
+            )
         return path
     if path.is_file():
         raise NotADirectoryError(f"{name} is a file. Give the folder that holds {CONFIG_FILE}.")
     if isinstance(folder_or_hub_id, str) and _HUB_NAME.fullmatch(folder_or_hub_id):
-        return None
+        from moesaic.checkpoints.hub import Repository  # Slow to import, and a folder does not need it.
+
+        return Repository(name, revision, CONFIG_FILE)
     raise FileNotFoundError(
         f"There is no folder {name!r}. Give a checkpoint's folder, or a hub name of the form owner/model."
     )
-
-
-def _download(hub_id: str, file_name: str) -> Path | None:
-    import huggingface_hub  # Slow to import, and a folder does not need it.
-    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
-
-    try:
-        return Path(huggingface_hub.hf_hub_download(hub_id, file_name))
-    except EntryNotFoundError:
-        return None
-    except HfHubHTTPError as error:
-        raise FileNotFoundError(
-            f"{hub_id} is not a folder, and the hub refused its {file_name} "
-            f"(HTTP {error.response.status_code}). Check the name; a gated model needs `hf auth login`."
-        ) from error

@@ -7,7 +7,7 @@ import torch
 from moesaic._linear import Linear
 from moesaic._weights import Matrices
 from moesaic.checkpoints.block import HashRouter, Router, SharedExperts
-from moesaic.checkpoints.convert import as_finite
+from moesaic.checkpoints.convert import as_finite, copy_to
 from moesaic.checkpoints.dense import beside_experts, build_linear, linear_format
 from moesaic.checkpoints.experts import ExpertsReader, cuts, oriented
 from moesaic.checkpoints.families import SHARED_NAMES
@@ -19,8 +19,8 @@ class LayerReader(ExpertsReader):
     def router(self, dtype: torch.dtype) -> Router:
         """It is whole on every rank."""
         config, family = self._config, self._config.family
-        dtype = torch.float32 if family.has_fp32_logits else dtype
         stored = self._module(family.routers, [config.num_experts, config.hidden], family.has_biases)
+        dtype = torch.float32 if family.has_fp32_logits or stored.kind == torch.float32 else dtype
         weight = self._copy(stored.place, stored.weights, dtype)
         if self._layer in config.hash_layers:
             return HashRouter(weight, self._hash_table(), scale=config.routing.scale)
@@ -89,7 +89,7 @@ class LayerReader(ExpertsReader):
 
     def _copy(self, place: str, stored: Matrices, dtype: torch.dtype) -> torch.Tensor:
         values = stored if isinstance(stored, torch.Tensor) else stored.dequantize()
-        return as_finite(place, values, self._device, dtype).clone()  # Lets go of the file.
+        return as_finite(place, values, self._device, dtype)
 
     def _hash_table(self) -> torch.Tensor:
         key, config = f"{self.prefix}gate.tid2eid", self._config
@@ -97,4 +97,4 @@ class LayerReader(ExpertsReader):
         check_shape(place, table.shape, [*table.shape[:1], config.top_k])
         if ((table < 0) | (table >= config.num_experts)).any():
             raise ValueError(f"{place} names experts outside 0 to {config.num_experts - 1}. Fetch it again.")
-        return table.to(self._device, torch.int32)
+        return copy_to(table, self._device).int()

@@ -28,6 +28,7 @@ def load_moe(
     tp: tuple[int, int] = (0, 1),
     ep: tuple[int, int] = (0, 1),
     dense_format: str | None = None,
+    revision: str | None = None,
 ) -> MoEBlock:
     """Loads one expert layer of a checkpoint, quantised or not, with its router and shared experts.
 
@@ -55,6 +56,7 @@ def load_moe(
         ep: (rank, size) of a split of the experts, in consecutive runs, the longer runs first.
             `block.experts` holds only this rank's, and its `expert_map` takes the global ids.
         dense_format: What shared experts and latent projections are quantised to, if they are not yet.
+        revision: A branch, tag or commit on the hub. Default: main.
 
     Raises:
         FileNotFoundError: The folder, the model or one of its files cannot be found.
@@ -65,7 +67,7 @@ def load_moe(
     device = resolve_device("cpu" if device is None else device)
     check_dense_format(dense_format)
 
-    checkpoint = Checkpoint(folder_or_hub_id)
+    checkpoint = Checkpoint(folder_or_hub_id, revision)
     config = read_config(checkpoint)
     reader = LayerReader(checkpoint, config, layer, device, tp=tp, ep=ep)
     find_share(config, format, tp=tp, ep=ep)  # What it refuses needs no weights, so none is downloaded.
@@ -96,8 +98,6 @@ def check_runnable(
         dtype=token_dtype(as_name("format", format)),
         gpu=device,
     )
-    if config.scheme.method is None:
-        choose_input_format(input_format, format, None, False, device, "an unquantised checkpoint")
 
 
 def check_formats(config: ModelConfig, format: str, input_format: str | None, device: torch.device) -> None:

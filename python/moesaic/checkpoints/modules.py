@@ -9,7 +9,7 @@ from moesaic._experts import STORED_SCALE_FORMATS
 from moesaic._quantized import FP4_DTYPES, UE8M0_DTYPES, QuantizedTensor
 from moesaic._weights import Matrices
 from moesaic.checkpoints.files import Checkpoint
-from moesaic.checkpoints.schemes import Formats, Scheme
+from moesaic.checkpoints.schemes import MODELOPT_FILE, Formats, Scheme
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -110,6 +110,7 @@ def _quantized(
 ) -> tuple[QuantizedTensor, str | None]:
     """Also gives the input format."""
     place = checkpoint.place(key)
+    checkpoint.check_reached(MODELOPT_FILE)
     if scheme.method is None or data.dtype not in (*FP4_DTYPES, torch.float8_e4m3fn):
         raise ValueError(
             f"{place} is {data.dtype}, but {scheme.source} names no scheme that stores that. "

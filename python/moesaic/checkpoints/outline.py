@@ -1,6 +1,7 @@
 """A checkpoint's tensors without their values, so that none need be downloaded."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -35,26 +36,16 @@ class Outline(Checkpoint):
             list(pool.map(self.tensor, a_key_of.values()))
 
     def _open(self, shard_name: str) -> Any:
-        return _HubHeader(self.name, shard_name) if self._folder is None else super()._open(shard_name)
+        if isinstance(self._source, Path):
+            return super()._open(shard_name)
+        return _HubHeader(f"{shard_name} of {self.name}", self._source.header(shard_name))
 
 
 class _HubHeader:
     """Stands in for an open safetensors file."""
 
-    def __init__(self, hub_id: str, file_name: str) -> None:
-        import huggingface_hub  # Slow to import, and a folder does not need it.
-        from huggingface_hub.errors import SafetensorsParsingError
-
-        self._place = f"{file_name} of {hub_id}"
-        try:
-            self._tensors = huggingface_hub.parse_safetensors_file_metadata(hub_id, file_name).tensors
-        except SafetensorsParsingError as error:
-            raise ValueError(f"Cannot read the header of {self._place}: {error}") from error
-        except Exception as error:  # Each release of the client has its own library for HTTP.
-            raise FileNotFoundError(
-                f"The header of {self._place} could not be had from the hub ({error}). "
-                "Check the connection, or download the model and give its folder."
-            ) from error
+    def __init__(self, place: str, tensors: dict[str, Any]) -> None:
+        self._place, self._tensors = place, tensors
 
     def keys(self) -> list[str]:
         return list(self._tensors)

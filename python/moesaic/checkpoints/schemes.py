@@ -14,7 +14,7 @@ from moesaic._json import Fields
 from moesaic._quantized import scale_block
 from moesaic.checkpoints.files import Checkpoint
 
-_MODELOPT_FILE = "hf_quant_config.json"
+MODELOPT_FILE = "hf_quant_config.json"
 _BLOCK = list(scale_block("fp8_block"))
 
 
@@ -63,8 +63,8 @@ def read_scheme(checkpoint: Checkpoint) -> Scheme:
     ):
         return _read_modelopt(fields)
     if not fields.values:
-        if checkpoint.has_file(_MODELOPT_FILE):
-            return _read_modelopt(checkpoint.read_fields(_MODELOPT_FILE))
+        if checkpoint.has_file(MODELOPT_FILE):
+            return _read_modelopt(checkpoint.read_fields(MODELOPT_FILE))
         # OpenAI's own config of gpt-oss names neither the model nor its format.
         return Scheme(None, config.source) if config.has("model_type") else _read_mxfp4(config)
     if method in ("compressed-tensors", "compressed_tensors"):

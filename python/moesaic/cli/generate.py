@@ -17,6 +17,10 @@ _FORMAT_HELP = (
 _DENSE_HELP = "What the linear layers that are left in 16 bits are quantised to."
 _INPUT_HELP = "What each GEMM's input is rounded to: a format, none, or auto for the checkpoint's own."
 
+RevisionOption = Annotated[
+    str | None, typer.Option("--revision", metavar="REV", help="A branch, tag or commit on the hub.")
+]
+
 
 def generate(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A checkpoint's folder, or its hub name.")],
@@ -31,6 +35,7 @@ def generate(
     ] = 128,
     raw: Annotated[bool, typer.Option("--raw", help="Continue PROMPT, without the chat template.")] = False,
     device_name: DeviceOption = None,
+    revision: RevisionOption = None,
 ) -> None:
     """Stream a model's greedy answer, and report tokens a second."""
     require_transformers()
@@ -39,7 +44,7 @@ def generate(
     device, why_cpu = choose_device(device_name)
     if why_cpu:
         print(f"Running on the CPU. {why_cpu}", file=sys.stderr)
-    tokenizer = load_tokenizer(model)  # Before the weights, so that a mistake shows at once.
+    tokenizer = load_tokenizer(model, revision)  # Before the weights, so that a mistake shows at once.
     input_ids = encode_prompt(tokenizer, prompt, raw)
     loaded = from_pretrained(
         model,
@@ -47,6 +52,7 @@ def generate(
         dense_format=dense_format,
         input_format=None if input_format.lower() == "none" else input_format,
         device=device,
+        revision=revision,
     )
     first, *rest = stream_text(loaded, tokenizer, input_ids, max_tokens)
     report = f"{input_ids.numel()} tokens of prompt in {first:.2f} s"

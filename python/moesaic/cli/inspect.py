@@ -10,6 +10,7 @@ from moesaic._native import DeviceSpec, lib, why_no_gpu
 from moesaic._plan import name_or_index
 from moesaic.checkpoints.outline import Outline
 from moesaic.checkpoints.survey import Group, Size, survey
+from moesaic.cli.generate import RevisionOption
 from moesaic.cli.options import JsonOption
 from moesaic.cli.output import check_writable, publish
 
@@ -23,6 +24,7 @@ def inspect(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A checkpoint's folder, or its hub name.")],
     gpu: Annotated[str | None, typer.Option("--gpu", "--device", metavar="GPU", help=_GPU_HELP)] = None,
     json_path: JsonOption = None,
+    revision: RevisionOption = None,
 ) -> None:
     """Show each kind of layer's format, its bytes read per token, and whether it can run.
 
@@ -35,7 +37,7 @@ def inspect(
         device = DeviceSpec(*lib.device_spec(name_or_index(gpu)))
     except RuntimeError as error:
         raise ValueError(f"--gpu is {gpu}, which cannot be used: {error}") from error
-    sizes = survey(Outline(model), gpu)
+    sizes = survey(Outline(model, revision), gpu)
 
     def to_json() -> dict[str, Any]:
         return {

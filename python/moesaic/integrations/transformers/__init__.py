@@ -25,6 +25,7 @@ def from_pretrained(
     dense_format: str | None = None,
     input_format: str | None = "auto",
     device: torch.device | str | None = None,
+    revision: str | None = None,
 ) -> Any:
     """Returns transformers' causal language model, with our expert and linear layers, for inference.
 
@@ -39,6 +40,7 @@ def from_pretrained(
         input_format: What those that `format` covers round their inputs to. "auto" is the checkpoint's own
             where the device has tensor cores for it, and otherwise None.
         device: Default: the CPU.
+        revision: A branch, tag or commit on the hub. Default: main.
 
     Raises:
         FileNotFoundError: The folder, the model or one of its files cannot be found.
@@ -47,7 +49,7 @@ def from_pretrained(
     require_transformers()
     from moesaic.integrations.transformers._loading import load_model
 
-    return load_model(name, format, dense_format, input_format, device)
+    return load_model(name, format, dense_format, input_format, device, revision)
 
 
 def require_transformers() -> None:

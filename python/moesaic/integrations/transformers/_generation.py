@@ -14,8 +14,8 @@ from moesaic.integrations.transformers._skeleton import model_config
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
-def load_tokenizer(name: str) -> Any:
-    checkpoint = Checkpoint(name)
+def load_tokenizer(name: str, revision: str | None) -> Any:
+    checkpoint = Checkpoint(name, revision)
     if not any(map(checkpoint.has_file, _TOKENIZER_FILES)):  # transformers would make up an empty one.
         raise FileNotFoundError(
             f"{name} has no {' or '.join(_TOKENIZER_FILES)}. Copy the tokenizer's files beside the weights."
@@ -23,7 +23,7 @@ def load_tokenizer(name: str) -> Any:
     config, folder_or_hub_id = model_config(checkpoint), os.path.expanduser(name)  # noqa: PTH111
     try:
         return transformers.AutoTokenizer.from_pretrained(
-            folder_or_hub_id, config=config, trust_remote_code=False
+            folder_or_hub_id, config=config, revision=revision, trust_remote_code=False
         )
     except Exception as error:  # The tokenizers library raises no narrower class.
         raise ValueError(f"Cannot read the tokenizer of {name}: {error}. Fetch its files again.") from error

@@ -28,10 +28,10 @@ from moesaic.checkpoints.loading import check_runnable
 from moesaic.checkpoints.modules import StoredModule, check_shape, read_module
 from moesaic.checkpoints.progress import progress_bar
 from moesaic.checkpoints.schemes import read_scheme
-from moesaic.integrations.transformers._routing import fuse_router
+from moesaic.integrations.transformers._routing import ROUTERS, adapt_router, fp32_keys, keep_fp32
 from moesaic.integrations.transformers._skeleton import Skeleton, generation_config
 
-_ROUTERS = ("gate", "router", "shared_expert_gate")
+_ROUTERS = (*ROUTERS, "shared_expert_gate")
 _LAYER_IDX = re.compile(r"\.layers\.(\d+)\.")
 _EXPERT_KEY = re.compile(r"\.experts\.")
 
@@ -42,10 +42,11 @@ def load_model(
     dense_format: str | None,
     input_format: str | None,
     device: torch.device | str | None,
+    revision: str | None,
 ) -> Any:
     device = resolve_device("cpu" if device is None else device)
     check_dense_format(dense_format)
-    checkpoint = Checkpoint(name)
+    checkpoint = Checkpoint(name, revision)
     config = read_config(checkpoint) if has_experts(checkpoint.config) else None
     choices = _Choices(format, dense_format, input_format, _model_dtype(checkpoint, format), device)
     choices.check(config)
@@ -57,6 +58,7 @@ def load_model(
         loader.add_experts(model, advance)
     model.config.name_or_path = model.name_or_path = checkpoint.name
     model.save_pretrained = _refuse_to_save
+    keep_fp32(model)
     model.eval().requires_grad_(False)
     if config is None:
         _check_runs(model, checkpoint)
@@ -132,6 +134,13 @@ class _Loader:
             )
         if report["missing_keys"]:
             raise self._checkpoint.missing(min(report["missing_keys"]))
+        in_fp32 = {
+            skeleton.target_of(key)[0]: each for key, each in state.items() if each.dtype == torch.float32
+        }
+        has_fp32_logits = self._config is not None and self._config.family.has_fp32_logits
+        for key in list(fp32_keys(model, self._experts, in_fp32, has_fp32_logits)):
+            tensor = model.get_parameter_or_buffer(key)
+            tensor.data = in_fp32.get(key, tensor).float()
         for name in self._experts:
             model.set_submodule(name, torch.nn.Identity())
         for name in self._stored_as:
@@ -160,7 +169,7 @@ class _Loader:
             assert self._config is not None
             check_runnable(self._config, format, choices.input_format, choices.device)
             model.set_submodule(name, reader.moe(format, choices.input_format, advance))
-            fuse_router(model.get_submodule(name.rpartition(".")[0]), self._config)
+            adapt_router(model.get_submodule(name.rpartition(".")[0]), self._config.routing)
 
     def _is_ours(self, name: str, module: torch.nn.Module) -> bool:
         """A subclass computes something else, and a router's choices should not move."""
@@ -194,8 +203,7 @@ class _Loader:
                 state[key] = _stand_in(skeleton.state[target])
                 continue
             if self._is_plain(stored_key):
-                stored = self._checkpoint.tensor(stored_key)
-                state[key] = stored.clone() if self._choices.device.type == "cpu" else stored  # Off the file.
+                state[key] = self._checkpoint.tensor(stored_key).clone()  # Off the file.
             else:  # No layer of ours runs this one, so it is expanded.
                 weights = read_module(self._checkpoint, self._scheme, module, None).weights
                 state[key] = as_finite(key, decode(weights), torch.device("cpu"), self._choices.dtype)

@@ -1,40 +1,79 @@
-"""Has transformers' routers choose with `route`, which is one launch where theirs are five or more.
+"""transformers' routers, kept exact and made quick.
 
 A router stays the module that it was, so its weights keep their names and its logits can still be recorded.
 """
 
 import functools
 import inspect
+import re
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
 
 from moesaic._route import route
-from moesaic.checkpoints.config import ModelConfig, Routing
+from moesaic.checkpoints.config import Routing
+from moesaic.checkpoints.precision import apply_keeping_fp32, without_autocast
 
+ROUTERS = ("gate", "router")
+_SELECTION_BIAS = re.compile(r"\.(e_score_correction_bias|expert_bias|balancing_biases)$")
 _NUM_PROBES = 8
 
 
-def fuse_router(block: torch.nn.Module, config: ModelConfig) -> None:
+def fp32_keys(
+    model: Any, experts_names: list[str], stored_in_fp32: Container[object], has_fp32_logits: bool
+) -> Iterator[str]:
+    """Of the model's state, what transformers would narrow and we do not."""
+    yield from (key for key in model.state_dict() if key in stored_in_fp32 and key.endswith(".A_log"))
+    for name in experts_names:
+        prefix = name.rpartition(".")[0]
+        block = model.get_submodule(prefix)
+        state = block.state_dict(prefix=f"{prefix}.")
+        router = {key: state[key] for key in state if key.split(".")[prefix.count(".") + 1] in ROUTERS}
+        if has_fp32_logits or any(key in stored_in_fp32 and each.dim() == 2 for key, each in router.items()):
+            yield from (key for key, tensor in router.items() if tensor.is_floating_point())
+        yield from (key for key in state if key in stored_in_fp32 and _SELECTION_BIAS.search(key))
+
+
+def keep_fp32(model: torch.nn.Module) -> None:
+    """Has conversions such as `model.bfloat16()` pass over the FP32 tensors."""
+    for module in model.modules():
+        if any(each.dtype == torch.float32 for each in (*module.parameters(False), *module.buffers(False))):
+            vars(module)["_apply"] = functools.partial(apply_keeping_fp32, module)
+
+
+def adapt_router(block: torch.nn.Module, routing: Routing | None) -> None:
+    """With `routing`, it chooses by `route` if it can, which is one launch where its own are five or more."""
+    router: Any = next((module for name, module in block.named_children() if name in ROUTERS), None)
+    if router is not None:
+        forward = type(router).forward
+        if routing is not None and _matches(router, routing):
+            forward = functools.partial(_fused, routing)
+        dtype = next(weight.dtype for weight in router.parameters() if weight.dim() == 2)
+        router.forward = functools.partial(_exact, forward, router, dtype == torch.float32)
+
+
+def _exact(forward: Any, router: Any, is_fp32: bool, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    with without_autocast(x.device):
+        return forward(router, x.float() if is_fp32 else x, *args, **kwargs)
+
+
+def _matches(router: Any, routing: Routing) -> bool:
     """What routers take and return changes between releases, so one that ours does not match is kept."""
-    router: Any = getattr(block, "gate", getattr(block, "router", None))
-    if router is None or len(inspect.signature(router.forward).parameters) != 1:
-        return
-    dtype = torch.float32 if config.family.has_fp32_logits else router.weight.dtype
-    ours = functools.partial(_forward, router, config.routing, dtype)
-    x = torch.randn(_NUM_PROBES, config.hidden, generator=torch.Generator().manual_seed(0), device="cpu")
-    x = x.to(router.weight)
+    if not hasattr(router, "weight") or len(inspect.signature(router.forward).parameters) != 1:
+        return False
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(_NUM_PROBES, router.weight.shape[1], generator=generator, device="cpu").to(router.weight)
     with torch.no_grad():
-        if _agree(ours(x), router.forward(x)):
-            router.forward = ours
+        return _agree(_fused(routing, router, x), router.forward(x))
 
 
-def _forward(
-    router: Any, routing: Routing, dtype: torch.dtype, hidden_states: torch.Tensor
+def _fused(
+    routing: Routing, router: Any, hidden_states: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     rows = hidden_states.reshape(-1, hidden_states.shape[-1])
     logits = torch.nn.functional.linear(
-        rows.to(dtype), router.weight.to(dtype), getattr(router, "bias", None)
+        rows.to(router.weight.dtype), router.weight, getattr(router, "bias", None)
     )
     top_k, renormalize, scoring, num_groups, top_groups, scale = routing
     ids, weights = route(

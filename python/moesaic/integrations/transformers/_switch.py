@@ -13,12 +13,14 @@ from moesaic._config import PLAIN_FORMATS
 from moesaic._experts import activate
 from moesaic._moe import MoE
 from moesaic._plan import supports
+from moesaic.compat.flashinfer._watch import Watch
 
 _COPY = "_moesaic_copy"  # In the module's own dictionary, so no child of it, and no part of its state.
 
 
 class _Copy(NamedTuple):
     moe: MoE | None  # None where the module's own code runs.
+    watches: dict[str, Watch]  # By parameter.
     sources: list[tuple[Any, ...]]  # What told the weights from any others, when they were packed.
 
 
@@ -30,9 +32,12 @@ def experts_forward(
             'experts_implementation="moesaic" computes no gradients, but the model is in training mode. '
             'Call model.eval(), or model.set_experts_implementation("grouped_mm") to train.'
         )
-    # A trace cannot compare addresses, so it takes the copy as the last eager call left it.
-    copy = getattr(experts, _COPY, None) if is_compiling() else None
-    moe = (copy or _fresh_copy(experts, top_k_index.shape[-1])).moe
+    if hasattr(experts, "parametrizations"):
+        moe = None
+        _warn(experts, "Its weights are made anew for each call, as by an adapter. Merge that into them.")
+    else:  # A trace cannot see writes, so it takes the copy as the last eager call left it.
+        copy = getattr(experts, _COPY, None) if is_compiling() else None
+        moe = (copy or _fresh_copy(experts, top_k_index.shape[-1])).moe
     if moe is None:
         own_forward = inspect.unwrap(type(experts).forward)
         y: torch.Tensor = own_forward(experts, hidden_states, top_k_index, top_k_weights)
@@ -45,23 +50,41 @@ def _fresh_copy(experts: Any, top_k: int) -> _Copy:
     if is_compiling():
         outside_trace: _Copy = torch.compiler.disable(_fresh_copy)(experts, top_k)
         return outside_trace
-    sources = [_identity(parameter) for parameter in experts._parameters.values() if parameter is not None]
     copy: _Copy | None = vars(experts).get(_COPY)
-    if copy is None or copy.sources != sources:
-        copy = vars(experts)[_COPY] = _Copy(_pack(experts, top_k, copy and copy.moe), sources)
+    if copy is None or copy.sources != _sources(experts, copy.watches):
+        moe = _pack(experts, top_k, copy and copy.moe)
+        watches = {name: _watch(weight) for name, weight in experts.named_parameters() if moe is not None}
+        copy = vars(experts)[_COPY] = _Copy(moe, watches, _sources(experts, watches))
     return copy
 
 
-def _identity(parameter: torch.Tensor) -> tuple[Any, ...]:
-    version = None if parameter.is_inference() else parameter._version
-    return id(parameter), parameter.data_ptr(), version, parameter.dtype
+def _sources(experts: Any, watches: dict[str, Watch]) -> list[tuple[Any, ...]]:
+    """PEFT merges an adapter through `.data`, which no version counts, so the memory itself is watched."""
+    return [
+        (weight.untyped_storage()._cdata, weight.storage_offset(), watches[name].stamp(weight))
+        if name in watches
+        else (weight.dtype, weight.device)
+        for name, weight in experts.named_parameters()
+    ]
+
+
+def _watch(weight: torch.Tensor) -> Watch:
+    if not weight.untyped_storage().resizable():  # A mapped file, in which writes cannot be seen.
+        with torch.inference_mode(weight.is_inference()):
+            weight.data = weight.data.clone()
+    (watch := Watch()).mark(weight)
+    return watch
+
+
+def _warn(experts: Any, reason: str | None) -> None:
+    if not is_compiling():
+        warnings.warn(f"{type(experts).__name__} runs its own code, not moesaic's. {reason}", stacklevel=1)
 
 
 def _pack(experts: Any, top_k: int, earlier: MoE | None) -> MoE | None:
     activation = _find_activation(experts)
     if activation is None or (reason := _why_not(experts, activation, top_k)):
-        reason = "Its activation is none that moesaic has." if activation is None else reason
-        warnings.warn(f"{type(experts).__name__} runs its own code, not moesaic's. {reason}", stacklevel=1)
+        _warn(experts, "Its activation is none that moesaic has." if activation is None else reason)
         return None
     weights = _weights(experts)
     if earlier is not None and _can_hold(earlier, weights["up"]):

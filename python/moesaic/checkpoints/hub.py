@@ -1,0 +1,68 @@
+"""A model's files on the hub. All are of one commit, even if its branch moves meanwhile."""
+
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+
+
+class Repository:
+    def __init__(self, name: str, revision: str | None, first_file: str) -> None:
+        """The commit is the one that `first_file` comes from."""
+        self.name, self._revision = name, revision
+        self._api = huggingface_hub.HfApi()
+        self.unreached: set[str] = (
+            set()
+        )  # Files that the cache lacks, and that the hub could not be asked for.
+        self._paths: dict[str, Path | None] = {}
+        if path := self.download(first_file):
+            self._revision = path.parent.name
+
+    def download(self, file_name: str) -> Path | None:
+        """None if there is no such file, or if it is among the `unreached`."""
+        if file_name not in self._paths:
+            self._paths[file_name] = self._download(file_name)
+        return self._paths[file_name]
+
+    def has(self, file_name: str) -> bool:
+        """Without downloading it. Offline, only what the cache holds counts."""
+        cached = huggingface_hub.try_to_load_from_cache(self.name, file_name, revision=self._revision)
+        if cached is not None:
+            return isinstance(cached, str)
+        try:
+            return self._api.file_exists(self.name, file_name, revision=self._revision)
+        except Exception:  # Offline. Each release of the client has its own library for HTTP.
+            return False
+
+    def header(self, file_name: str) -> dict[str, Any]:
+        """The type and shape of each tensor of a safetensors file, without downloading it."""
+        place = f"{file_name} of {self.name}"
+        try:
+            parse = self._api.parse_safetensors_file_metadata
+            return parse(self.name, file_name, revision=self._revision).tensors
+        except errors.SafetensorsParsingError as error:
+            raise ValueError(f"Cannot read the header of {place}: {error}") from error
+        except Exception as error:
+            raise FileNotFoundError(
+                f"The header of {place} could not be had from the hub ({error}). "
+                "Check the connection, or download the model and give its folder."
+            ) from error
+
+    def _download(self, file_name: str) -> Path | None:
+        try:
+            return Path(self._api.hf_hub_download(self.name, file_name, revision=self._revision))
+        except errors.LocalEntryNotFoundError:
+            self.unreached.add(file_name)
+        except errors.EntryNotFoundError:
+            pass
+        except errors.RevisionNotFoundError as error:
+            raise FileNotFoundError(
+                f"{self.name} has no revision {self._revision!r}. Name one of its branches, tags or commits."
+            ) from error
+        except errors.HfHubHTTPError as error:
+            raise FileNotFoundError(
+                f"{self.name} is not a folder, and the hub refused its {file_name} "
+                f"(HTTP {error.response.status_code}). Check the name; a gated model needs `hf auth login`."
+            ) from error
+        return None
