@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from moesaic._output import write_output
 from moesaic.bench import report, tuner
 from moesaic.cli import tune
-from moesaic.testlist import running
+from moesaic.compat.flashinfer._testlist import running
 
 DATA = Path(__file__).parents[1] / "data"
 BENCH = ("bench", "--shape", "small", "--tokens", 1, "--peers", "none", "--device", "cpu")

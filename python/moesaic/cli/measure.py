@@ -197,7 +197,7 @@ def _check_plot(plot_path: str, json_path: str | None) -> None:
 
 
 def _run_testlist(testlist: Path, output_path: Path | None, device_name: str | None) -> None:
-    from moesaic.testlist import run_testlist
+    from moesaic.compat.flashinfer._testlist import run_testlist
 
     device, why_no_gpu = choose_device(device_name)
     if why_no_gpu:

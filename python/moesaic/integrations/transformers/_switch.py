@@ -13,7 +13,7 @@ from moesaic._config import PLAIN_FORMATS
 from moesaic._experts import activate
 from moesaic._moe import MoE
 from moesaic._plan import supports
-from moesaic.compat.flashinfer._watch import Watch
+from moesaic._watch import Watch
 
 _COPY = "_moesaic_copy"  # In the module's own dictionary, so no child of it, and no part of its state.
 

@@ -7,6 +7,6 @@ measuring  the time and the error of one case
 table      FlashInfer's CSV
 """
 
-from moesaic.testlist.running import run_testlist
+from moesaic.compat.flashinfer._testlist.running import run_testlist
 
 __all__ = ["run_testlist"]

@@ -12,7 +12,7 @@ from moesaic._reference import relative_l2
 from moesaic.bench import rotation, timing
 from moesaic.bench.memory import require_memory
 from moesaic.bench.workload import Call
-from moesaic.testlist.routines import Routine
+from moesaic.compat.flashinfer._testlist.routines import Routine
 
 _CHECKED_ROWS = 4
 

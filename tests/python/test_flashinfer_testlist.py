@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from moesaic.bench import rotation
 from moesaic.compat import flashinfer
-from moesaic.testlist import run_testlist
-from moesaic.testlist.flags import parse_flags, warnings_of
-from moesaic.testlist.reading import read_lines, split_words
+from moesaic.compat.flashinfer._testlist import run_testlist
+from moesaic.compat.flashinfer._testlist.flags import parse_flags, warnings_of
+from moesaic.compat.flashinfer._testlist.reading import read_lines, split_words
 
 CPU = torch.device("cpu")
 EXPERTS = (
@@ -183,7 +183,7 @@ def test_a_tag_stays_text(run, tag):
 
 def test_files_that_cannot_be_used_are_refused_at_once(tmp_path):
     testlist = tmp_path / "list.txt"
-    for content, message in ((b"# Nothing\n", "has no cases"), (PRODUCT.encode("utf-16-le"), "is not text")):
+    for content, message in ((b"# Nothing\n", "has no cases"), (b"PK\3\4\0\0", "is not text")):
         testlist.write_bytes(content)
         with pytest.raises(ValueError, match=message):
             run_testlist(testlist, None, CPU)
@@ -216,6 +216,7 @@ def test_the_command_runs_a_list(moesaic, tmp_path, other_line, status):
 SPACES = st.text(" \t\xa0\u3000\u200b\x0c", min_size=1, max_size=3)
 ENCODINGS = [
     (b"", "utf-8"),
+    (b"", "utf-16-le"),
     (codecs.BOM_UTF8, "utf-8"),
     (codecs.BOM_UTF16_LE, "utf-16-le"),
     (codecs.BOM_UTF16_BE, "utf-16-be"),

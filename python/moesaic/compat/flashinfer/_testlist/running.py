@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 
 from moesaic._native import describe, resolve_device
-from moesaic.testlist.flags import EXPERTS, OtherRoutine, parse_flags, warnings_of
-from moesaic.testlist.measuring import measure
-from moesaic.testlist.reading import read_lines, split_words
-from moesaic.testlist.routines import Experts, Product, Routine
-from moesaic.testlist.table import Table
+from moesaic.compat.flashinfer._testlist.flags import EXPERTS, OtherRoutine, parse_flags, warnings_of
+from moesaic.compat.flashinfer._testlist.measuring import measure
+from moesaic.compat.flashinfer._testlist.reading import read_lines, split_words
+from moesaic.compat.flashinfer._testlist.routines import Experts, Product, Routine
+from moesaic.compat.flashinfer._testlist.table import Table
 
 
 class _Outcome(NamedTuple):

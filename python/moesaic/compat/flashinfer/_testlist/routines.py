@@ -22,7 +22,7 @@ from moesaic.compat import flashinfer
 from moesaic.compat.flashinfer import SfLayout
 from moesaic.compat.flashinfer._layouts import swizzle
 from moesaic.compat.flashinfer._moe import ACTIVATIONS
-from moesaic.testlist.flags import ACTIVATION_TYPES, product_format
+from moesaic.compat.flashinfer._testlist.flags import ACTIVATION_TYPES, product_format
 
 _EXPERT_DEVIATION = 0.1  # Of the tokens and of the weights.
 
