@@ -91,12 +91,12 @@ def expert_matrices(generator, format, num_experts, num_rows, k):
 def check_in_any_layout(draw, backend, case, num_tokens, **options):
     device, input_format = backend.device, case.arguments["input_format"]
     placed = case
-    if draw(st.booleans(), "weights are views"):
+    if draw(st.booleans(), label="weights are views"):
         placed = case.but(**{name: awkward(value, device) for name, value in case.arguments.items()})
     layer = placed.build(backend, **options)
-    x_view, out_view, *routing_views = draw(st.tuples(*[views] * (1 + len(case.inputs))), "views")
-    is_quantized = input_format not in (None, "fp8_tensor") and draw(st.booleans(), "x is quantised")
-    offset = draw(st.integers(0, 255), "workspace's offset")
+    x_view, out_view, *routing_views = draw(st.tuples(*[views] * (1 + len(case.inputs))), label="views")
+    is_quantized = input_format not in (None, "fp8_tensor") and draw(st.booleans(), label="x is quantised")
+    offset = draw(st.integers(0, 255), label="workspace's offset")
 
     batches = list(zip(*(tensor.split(max(num_tokens, 1)) for tensor in case.inputs), strict=True))
     outputs, expected = [], []
@@ -124,14 +124,15 @@ def num_checked(num_tokens, pairing):
 
 
 def check_experts(draw, backend, routing, expert_counts, max_size):
-    pairing, num_experts = draw(pairings_for(backend), "pairing"), draw(expert_counts, "experts")
-    hidden, intermediate = draw(st.tuples(*[k_sizes(pairing, max_size)] * 2), "hidden and intermediate")
-    top_k = draw(st.integers(1, 8) | st.integers(1, 32) | st.just(32), "top_k")
-    num_tokens, dtype = draw(token_counts(MAX_PAIRS // top_k), "tokens"), draw(token_dtypes(pairing), "dtype")
+    pairing, num_experts = draw(pairings_for(backend), label="pairing"), draw(expert_counts, label="experts")
+    hidden, intermediate = draw(st.tuples(*[k_sizes(pairing, max_size)] * 2), label="hidden and intermediate")
+    top_k = draw(st.integers(1, 8) | st.integers(1, 32) | st.just(32), label="top_k")
+    num_tokens = draw(token_counts(MAX_PAIRS // top_k), label="tokens")
+    dtype = draw(token_dtypes(pairing), label="dtype")
     activation = draw(
         st.builds(ms.Activation, st.sampled_from(KINDS), limit=st.sampled_from([None, 1.5, 7.0]))
     )
-    generator = seeded(draw(st.integers(0, 2**31), "seed"))
+    generator = seeded(draw(st.integers(0, 2**31), label="seed"))
 
     shapes = {"gate": (intermediate, hidden), "up": (intermediate, hidden), "down": (hidden, intermediate)}
     if activation.kind == "relu2":
@@ -139,12 +140,12 @@ def check_experts(draw, backend, routing, expert_counts, max_size):
     arguments = {"input_format": pairing.input_format, "activation": activation}
     for name, shape in shapes.items():
         arguments[name] = expert_matrices(generator, pairing.format, num_experts, *shape)
-        if draw(st.booleans(), f"{name} has a bias"):
+        if draw(st.booleans(), label=f"{name} has a bias"):
             arguments[f"{name}_bias"] = torch.randn(num_experts, shape[0], generator=generator) / 2
     if scale := STORED_SCALES.get(pairing.input_format):
         first, second = scale * (1 + torch.rand(2, num_experts, generator=generator))
         arguments["input_scales"] = (
-            first if draw(st.booleans(), "experts round apart") else first[0],
+            first if draw(st.booleans(), label="experts round apart") else first[0],
             second,
         )
 
@@ -156,7 +157,7 @@ def check_experts(draw, backend, routing, expert_counts, max_size):
         ),
         (0.1 + torch.rand(slots, generator=generator)).to(draw(st.sampled_from([torch.float32, dtype]))),
     )
-    max_sms = draw(st.sampled_from([None, 1, 7]), "max_sms")
+    max_sms = draw(st.sampled_from([None, 1, 7]), label="max_sms")
     options = {"max_sms": max_sms} if backend.device.type == "cuda" else {}
     check_in_any_layout(draw, backend, Case(ms.MoE, arguments, inputs, dtype), num_tokens, **options)
 
@@ -180,17 +181,21 @@ def test_up_to_1024_experts(backend, routing, data):
 @given(data=st.data())
 def test_a_linear_layer(backend, data):
     draw = data.draw
-    pairing, num_tokens = draw(pairings_for(backend), "pairing"), draw(token_counts(300), "tokens")
+    pairing, num_tokens = (
+        draw(pairings_for(backend), label="pairing"),
+        draw(token_counts(300), label="tokens"),
+    )
     k, n = draw(
         st.tuples(k_sizes(pairing, 1024), st.integers(16, 600))
         | st.tuples(k_sizes(pairing, 20_000), st.integers(16, 40)),
-        "k and n",
+        label="k and n",
     )
-    dtype, generator = draw(token_dtypes(pairing), "dtype"), seeded(draw(st.integers(0, 2**31), "seed"))
+    dtype = draw(token_dtypes(pairing), label="dtype")
+    generator = seeded(draw(st.integers(0, 2**31), label="seed"))
     arguments = {
         "input_format": pairing.input_format,
         "weight": in_format(uneven_values(generator, n, k) / k**0.5, pairing.format),
-        "bias": torch.randn(n, generator=generator) / 2 if draw(st.booleans(), "has a bias") else None,
+        "bias": torch.randn(n, generator=generator) / 2 if draw(st.booleans(), label="has a bias") else None,
         "input_scale": STORED_SCALES.get(pairing.input_format),
     }
     x = uneven_values(generator, num_checked(num_tokens, pairing) + 1, k)[1:].to(dtype)
