@@ -4,9 +4,11 @@
 
 #include <cstdint>
 #include <memory>
-#include <span>
 #include <stdexcept>
 #include <vector>
+#if __cplusplus >= 202002L
+#include <span>
+#endif
 
 #include "moesaic/formats.h"
 #include "moesaic/moe.h"
@@ -38,7 +40,12 @@ class Exchange {
   static int64_t buffer_bytes(const ExchangeConfig& config);
 
   // `buffers` has each rank's, this one's included, as `device` addresses them, and aligned to 256 bytes.
-  Exchange(const ExchangeConfig& config, int rank, std::span<void* const> buffers, Device device);
+  Exchange(const ExchangeConfig& config, int rank, const std::vector<void*>& buffers, Device device);
+#if __cplusplus >= 202002L
+  template <class = void>  // So that a list in braces goes to the one above.
+  Exchange(const ExchangeConfig& config, int rank, std::span<void* const> buffers, Device device)
+      : Exchange(config, rank, std::vector<void*>(buffers.begin(), buffers.end()), device) {}
+#endif
 
   // Clears this rank's buffer: before the first call, and after a failure. All ranks must have ended their
   // calls before any starts this, and ended this before any goes on. Waits for `stream`.

@@ -40,6 +40,6 @@ struct Activation {
 };
 
 // gpt-oss's.
-constexpr Activation kSwigluOai{.kind = ActivationKind::kSwigluOai, .limit = 7, .alpha = 1.702F, .beta = 1};
+constexpr Activation kSwigluOai{ActivationKind::kSwigluOai, /*limit=*/7, /*alpha=*/1.702F, /*beta=*/1};
 
 }  // namespace moesaic

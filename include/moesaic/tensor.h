@@ -14,7 +14,8 @@ enum class DeviceType : uint8_t { kCpu, kCuda };
 struct Device {
   DeviceType type = DeviceType::kCpu;
   int index = 0;
-  bool operator==(const Device&) const = default;
+  constexpr bool operator==(const Device& other) const { return type == other.type && index == other.index; }
+  constexpr bool operator!=(const Device& other) const { return !(*this == other); }
 };
 
 // A cudaStream_t. Null is the default stream, and the CPU ignores it.

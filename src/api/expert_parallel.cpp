@@ -36,7 +36,7 @@ struct Exchange::State {
 
 int64_t Exchange::buffer_bytes(const ExchangeConfig& config) { return layout_of(config).bytes; }
 
-Exchange::Exchange(const ExchangeConfig& config, int rank, std::span<void* const> buffers, Device device) {
+Exchange::Exchange(const ExchangeConfig& config, int rank, const std::vector<void*>& buffers, Device device) {
   ExchangeSpec spec{
       .num_ranks = static_cast<int>(config.num_ranks), .rank = rank, .layout = layout_of(config)};
   spec.timeout_ns = static_cast<uint64_t>(config.timeout_seconds * 1e9);

@@ -24,3 +24,9 @@ add_test(NAME Example.BuildAndRun
                  --test-command ${CMAKE_CROSSCOMPILING_EMULATOR} ./layer)
 set_tests_properties(Example.Install PROPERTIES FIXTURES_SETUP installed)
 set_tests_properties(Example.BuildAndRun PROPERTIES FIXTURES_REQUIRED installed)
+
+# The library needs C++20, but those who embed it do not.
+file(GLOB public_headers CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/include/moesaic/*.h")
+list(TRANSFORM public_headers PREPEND "--include=")
+add_test(NAME Headers.AreCxx17 COMMAND "${CMAKE_CXX_COMPILER}" -std=c++17 -pedantic-errors -fsyntax-only
+                                       "-I${PROJECT_SOURCE_DIR}/include" ${public_headers} -x c++ /dev/null)
