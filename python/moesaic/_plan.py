@@ -137,6 +137,6 @@ def name_or_index(gpu: str | torch.device | None) -> str | int:
     """How the library is told of the `gpu` of a plan."""
     if gpu is None:
         gpu = "cpu" if why_no_gpu() else "cuda"
-    if isinstance(gpu, str) and gpu.partition(":")[0] not in ("cpu", "cuda"):
+    if isinstance(gpu, str) and gpu.lower().partition(":")[0] not in ("cpu", "cuda"):
         return gpu
-    return device_index(resolve_device(gpu))
+    return device_index(resolve_device(gpu.lower() if isinstance(gpu, str) else gpu))

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <string>
 #include <string_view>
 
@@ -32,8 +33,9 @@ constexpr std::array kNamedGpus{
 }  // namespace
 
 DeviceSpec describe(std::string_view gpu_name) {
+  const auto lower = [](unsigned char letter) { return std::tolower(letter); };
   for (const NamedGpu& gpu : kNamedGpus) {
-    if (gpu.name != gpu_name) continue;
+    if (!std::ranges::equal(gpu.name, gpu_name, {}, {}, lower)) continue;
     return {.name = std::string(gpu.name),
             .type = DeviceType::kCuda,
             .architecture = gpu.architecture,

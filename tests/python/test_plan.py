@@ -126,3 +126,9 @@ def test_supports_says_why_this_machines_gpu_cannot_be_used():
 def test_an_argument_of_the_wrong_type_is_an_error_even_for_supports():
     with pytest.raises(TypeError, match=r"hidden is 256\.0"):
         ms.supports(**(BASE | {"hidden": 256.0}))
+
+
+@pytest.mark.parametrize("gpu", ["H100", "RTX-5090", "Dgx-Spark", "CPU"])
+def test_a_gpu_is_named_in_any_letter_case(gpu):
+    problem = {"format": "nvfp4", "in_features": 256, "out_features": 256, "num_tokens": 8}
+    assert ms.plan(**problem, gpu=gpu) == ms.plan(**problem, gpu=gpu.lower())
