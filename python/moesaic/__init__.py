@@ -2,6 +2,7 @@
 
 from moesaic import _native
 from moesaic._activation import Activation
+from moesaic._graphs import allow_overlap_in_graphs
 from moesaic._linear import Linear
 from moesaic._moe import MoE
 from moesaic._parallel.exchange import Exchange
@@ -23,6 +24,7 @@ __all__ = [
     "MoE",
     "Plan",
     "QuantizedTensor",
+    "allow_overlap_in_graphs",
     "from_pretrained",
     "load_moe",
     "load_tuning",

@@ -6,6 +6,7 @@
 #include <array>
 #include <cstddef>
 
+#include "common/overlap.h"
 #include "cuda/runtime.h"
 #include "moesaic/tensor.h"
 
@@ -18,12 +19,20 @@ struct LaunchShape {
   bool is_cooperative = false;  // All blocks are resident at once, or the launch is refused.
 };
 
+// moesaic/graphs.h says why not always.
+inline bool may_overlap(Stream stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status),
+        "ask whether a stream is capturing");
+  return status == cudaStreamCaptureStatusNone || may_overlap_in_graph(stream);
+}
+
 // `arguments` points to each of the kernel's arguments, and `action` completes "CUDA failed to ...".
 inline void launch(const void* function, LaunchShape shape, Stream stream, void** arguments,
                    const char* action) {
   std::array<cudaLaunchAttribute, 2> attributes{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[0].val.programmaticStreamSerializationAllowed = may_overlap(stream) ? 1 : 0;
   attributes[1].id = cudaLaunchAttributeCooperative;
   attributes[1].val.cooperative = shape.is_cooperative ? 1 : 0;
   const cudaLaunchConfig_t config{.gridDim = dim3(shape.num_blocks),
