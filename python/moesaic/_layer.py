@@ -72,6 +72,8 @@ class Layer:
             weights = routing_as_rows("topk_weights", weights, x.shape)
         if workspace is None:
             workspace = self._scratch(self.workspace_bytes(*ids.shape))
+        if ids.is_neg() or weights.is_neg():
+            ids, weights = ids.resolve_neg(), weights.resolve_neg()
         _moe_run(handle, packed, rows, ids, weights, expert_map, out_rows, workspace)
         return result
 
@@ -97,15 +99,17 @@ class Layer:
 
     def uses_torch(self, num_tokens: int) -> bool:
         """Whether a linear layer leaves such a batch to torch's product."""
-        return self.recipe.engine is None and is_left_to_torch(
-            self.recipe.config.format, num_tokens, on_cpu=self.device.type == "cpu"
-        )
+        recipe, on_cpu = self.recipe, self.device.type == "cpu"
+        is_free = recipe.engine is None and recipe.max_sms is None
+        return is_free and is_left_to_torch(recipe.config.format, num_tokens, on_cpu=on_cpu)
 
     def prepare_call(
         self, x: Tokens, out: torch.Tensor | None
     ) -> tuple[int, Any, torch.Tensor, torch.Tensor]:
         """The handle to call, `x` and the output as the library takes them, and the output as users do."""
         out_features = self.out_features
+        if out is not None and out.is_neg():
+            raise ValueError("out is a negated view of its memory, but must be a plain tensor. Leave it out.")
         if isinstance(x, QuantizedTensor):
             if len(x.shape) != 2:
                 raise ValueError(
@@ -118,6 +122,8 @@ class Layer:
             return self._handle("out", out.dtype), as_fields(x), out, out
 
         handle = self._handle("x", x.dtype)
+        if x.is_neg():  # DLPack would describe the memory, and drop the sign.
+            x = x.resolve_neg()
         if x.ndim == 2:
             if out is None:
                 num_tokens = x.shape[0]

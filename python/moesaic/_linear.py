@@ -30,6 +30,7 @@ class Linear(PackedModule[LinearConfig]):
         input_scale: For nvfp4 and fp8_tensor inputs: the scale that multiplies on decoding.
         device: Where the layer lives. The default is where the weights are.
         engine: "mma", "wgmma" or "block_scaled", on a GPU. Naming one also keeps every batch away from torch.
+        max_sms: The most SMs of a GPU that a call may occupy. It keeps every batch away from torch too.
 
     Attributes:
         packed: uint8 [1, bytes]: the bias, the scales, and the only copy of quantised weights.
@@ -49,9 +50,10 @@ class Linear(PackedModule[LinearConfig]):
         input_scale: InputScale | None = None,
         device: torch.device | str | int | None = None,
         engine: str | None = None,
+        max_sms: int | None = None,
     ) -> None:
         weights = LinearWeights(weight, bias, input_scale)
-        super().__init__(weights.config(input_format), choose_device(device, weights.parts), engine, None)
+        super().__init__(weights.config(input_format), choose_device(device, weights.parts), engine, max_sms)
         self._layer.pack(weights, self.packed)
 
         self.register_parameter("weight", None)

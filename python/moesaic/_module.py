@@ -1,7 +1,6 @@
 """What MoE and Linear share as torch modules: packed weights, and how they are moved, copied and saved.
 
-The packed bytes are the same on every device, but are no stored format. Wherever they are saved, a stamp
-goes with them, and they are loaded only under an equal one.
+The packed bytes are the same on every device. Wherever they are saved, a stamp goes with them.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,10 +10,10 @@ import torch
 
 from moesaic._arguments import as_flag, as_integer, as_name, check_tensors
 from moesaic._config import Hints, LinearConfig, MoeConfig, describe_config
-from moesaic._fingerprint import layout_fingerprint
 from moesaic._layer import Layer
-from moesaic._native import DeviceSpec, device_spec, lib, resolve_device
+from moesaic._native import DeviceSpec, device_spec, resolve_device
 from moesaic._quantized import QuantizedTensor
+from moesaic._saved import as_current, read_stamp, stamp_of
 from moesaic._weights import Matrices
 
 ConfigT = TypeVar("ConfigT", MoeConfig, LinearConfig)
@@ -38,7 +37,7 @@ class PackedModule(torch.nn.Module, Generic[ConfigT]):
         self._engine = None if engine is None else as_name("engine", engine)
         self._max_sms = None if max_sms is None else as_integer("max_sms", max_sms)
         self._deterministic = as_flag("deterministic", deterministic)
-        self._layer = self._bind(device)
+        self._layer = Layer(config, resolve_device(device), self._engine, self._max_sms, self._deterministic)
         self.packed = frozen(self._layer.new_packed())
 
     @property
@@ -53,24 +52,18 @@ class PackedModule(torch.nn.Module, Generic[ConfigT]):
         return describe_config(self._config)
 
     def _bind(self, device: Device) -> Layer:
+        """For a layer that may have moved. Options that are for another kind of device lie idle."""
         device = resolve_device(device)
         hints = self._tuning[1] if self._tuning and self._tuning[0] == device_spec(device) else ()
-        return Layer(self._config, device, self._engine, self._max_sms, self._deterministic, hints)
+        on_cpu = device.type == "cpu"
+        engine = self._engine if on_cpu == (self._engine == "cpu") else None
+        return Layer(
+            self._config, device, engine, None if on_cpu else self._max_sms, self._deterministic, hints
+        )
 
     def _follow(self, hints: Sequence[Hints]) -> None:
         self._tuning = device_spec(self._layer.device), hints
         self._layer = self._bind(self._layer.device)
-
-    def _stamp(self) -> str:
-        fingerprint = layout_fingerprint(self.format, self.input_format)
-        return f"moesaic {lib.version()}, layout {fingerprint:08x}: {self.extra_repr()}"
-
-    def _check_stamp(self, stamp: str) -> None:
-        if stamp != self._stamp():
-            raise ValueError(
-                f"The saved weights were packed for '{stamp}', but this layer is '{self._stamp()}'. "
-                "Build the layer from the model's checkpoint instead."
-            )
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         for parameter in self.parameters():
@@ -88,29 +81,31 @@ class PackedModule(torch.nn.Module, Generic[ConfigT]):
         return self
 
     def get_extra_state(self) -> torch.Tensor:
-        return torch.tensor(list(self._stamp().encode()), dtype=torch.uint8, device="cpu")
+        return torch.tensor(list(stamp_of(self._config).encode()), dtype=torch.uint8, device="cpu")
 
     def set_extra_state(self, state: torch.Tensor) -> None:
-        self._check_stamp(bytes(state.tolist()).decode(errors="replace"))
+        read_stamp(_text(state), self._config)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        if f"{prefix}packed" in state_dict:  # torch would look at the stamp only after copying.
+        if (key := f"{prefix}packed") in state_dict:  # torch would look at the stamp only after copying.
             if (stamp := state_dict.get(f"{prefix}_extra_state")) is None:
-                raise ValueError(
-                    f"The state has {prefix}packed without {prefix}_extra_state. Save and load both."
-                )
-            self.set_extra_state(stamp)
+                raise ValueError(f"The state has {key} without {prefix}_extra_state. Save and load both.")
+            state_dict = state_dict | {key: as_current(state_dict[key], _text(stamp), self._config)}
         super()._load_from_state_dict(state_dict, prefix, *args)
         if self.packed.device != self._layer.device:  # assign=True
             self._layer = self._bind(self.packed.device)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_layer": self._stamp()}  # type: ignore[no-untyped-call]
+        return {**super().__getstate__(), "_layer": stamp_of(self._config)}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._check_stamp(state["_layer"])
+        self.packed.data = as_current(self.packed.data, state["_layer"], self._config)
         self._layer = self._bind(self.packed.device)
+
+
+def _text(stamp: torch.Tensor) -> str:
+    return bytes(stamp.tolist()).decode(errors="replace")
 
 
 def frozen(tensor: torch.Tensor) -> torch.nn.Parameter:

@@ -68,7 +68,7 @@ class MoE(PackedModule[MoeConfig]):
         super().__init__(config, choose_device(device, [up, down]), engine, max_sms, deterministic)
         if expert_map is not None:
             _check_expert_map(expert_map, config.num_experts)
-            expert_map = expert_map.to(self._layer.device, torch.int32).contiguous()
+            expert_map = expert_map.to(self._layer.device, torch.int32).resolve_neg().contiguous()
         self.register_buffer("expert_map", expert_map)
         self._layer.pack(weights, self.packed)
 

@@ -76,9 +76,9 @@ class QuantizedTensor:
         _check_device("scales", scales, data)
 
         self.format = format
-        self.data = data.detach().view(traits.data_dtypes[0])
+        self.data = data.detach().resolve_neg().view(traits.data_dtypes[0])
         _check_row_length("data", self.shape[-1], format)
-        self.scales = _as_scales(scales.detach(), self.shape, format)
+        self.scales = _as_scales(scales.detach().resolve_neg(), self.shape, format)
         self.global_scale = _as_global_scale(global_scale, self.data, format)
 
     @property
@@ -288,7 +288,7 @@ def _as_float32_per_matrix(name: str, values: torch.Tensor | float, data: torch.
     if values.dtype not in FLOATING_DTYPES:
         raise TypeError(f"{name} has dtype {values.dtype}, but must be torch.float32. Convert it.")
     _check_device(name, values, data)
-    return _one_per_matrix(name, values.detach().float(), data.shape)
+    return _one_per_matrix(name, values.detach().resolve_neg().float(), data.shape)
 
 
 def _one_per_matrix(name: str, values: torch.Tensor, shape: torch.Size) -> torch.Tensor:

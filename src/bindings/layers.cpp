@@ -17,6 +17,7 @@
 #include "moesaic/linear.h"
 #include "moesaic/moe.h"
 #include "moesaic/reference.h"
+#include "plan/problem.h"
 
 namespace moesaic::bindings {
 namespace {
@@ -172,6 +173,15 @@ int64_t layer_packed_bytes(int64_t handle) {
   return is_linear(handle) ? linear_at(handle).packed_bytes() : moe_at(handle).packed_expert_bytes();
 }
 
+LayerSpec to_spec(const Config& config) {
+  return is_linear(config) ? spec_of(to_linear_config(config)) : spec_of(to_moe_config(config));
+}
+
+// Of a configuration that a layer has been built with.
+int64_t layout_version(const Config& config) {
+  return layout_version_of(to_spec(config).layout.atom.packing);
+}
+
 void layer_pack(int64_t handle, const Fields& weights, const Tensor& packed) {
   const TensorView view = to_view("packed", packed);
   if (is_linear(handle)) {
@@ -224,6 +234,7 @@ MOESAIC_EXPORT(plan_layer)
 MOESAIC_EXPORT(layer_create)
 MOESAIC_EXPORT(layer_destroy)
 MOESAIC_EXPORT(layer_packed_bytes)
+MOESAIC_EXPORT(layout_version)
 MOESAIC_EXPORT(layer_pack)
 MOESAIC_EXPORT(layer_plan)
 MOESAIC_EXPORT(moe_run)

@@ -55,6 +55,9 @@ constexpr decltype(auto) with_packing(Packing packing, Visitor visit) {
   }
 }
 
+// Packed bytes are stored data. A packing's version rises whenever they change.
+constexpr int layout_version_of(Packing /*packing*/) { return 1; }
+
 constexpr AtomShape atom_shape(Packing packing) {
   return {.packing = packing,
           .k = packing == Packing::kFp8ForFp8 ? kFp8AtomK : kAtomK,

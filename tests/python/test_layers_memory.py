@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import moesaic as ms
-from cases import Shape, assert_same_bits, awkward, random_batch, seeded
+from cases import Backend, Shape, assert_same_bits, awkward, random_batch, seeded
 from pairings import (
     SAMPLE,
     UNROUNDED,
@@ -196,3 +196,31 @@ def test_the_same_bits_call_after_call(backend, make_case, size, options, pairin
     layer, inputs = case.build(backend), case.inputs_on(backend.device)
     outputs = torch.stack([layer(*inputs) for _ in range(200 if backend.device.type == "cuda" else 3)])
     assert bool((outputs.view(torch.int16) == outputs[0].view(torch.int16)).all())
+
+
+@for_both_layers
+def test_negated_views_count_with_their_sign(device, make_case):
+    case = make_case(Pairing("fp8_channel", "fp8_channel"), 5)
+    layer, inputs = case.build(Backend(device, None)), case.inputs_on(device)
+    expected = layer(*inputs)
+    for idx, tensor in enumerate(inputs):
+        assert_same_bits(layer(*inputs[:idx], torch._neg_view(-tensor), *inputs[idx + 1 :]), expected)
+    tokens = quantized_tokens(inputs[0], "fp8_channel")
+    negated = ms.QuantizedTensor("fp8_channel", tokens.data, torch._neg_view(-tokens.scales))
+    assert_same_bits(layer(negated, *inputs[1:]), layer(tokens, *inputs[1:]))
+    with pytest.raises(ValueError, match="out is a negated view"):
+        layer(*inputs, out=torch._neg_view(torch.empty_like(expected)))
+
+
+@pytest.mark.gpu
+@for_tokens(3, 2000)
+def test_little_is_kept_for_streams_that_have_had_their_last_call(num_tokens):
+    case = moe_case(Pairing("nvfp4"), num_tokens, top_k=8)
+    layer, inputs = case.build(Backend(torch.device("cuda", 0), None)), case.inputs_on("cuda")
+    torch.cuda.synchronize()
+    before = torch.cuda.memory_allocated()
+    for _ in range(40):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            layer(*inputs)
+    torch.cuda.synchronize()
+    assert torch.cuda.memory_allocated() - before <= min(5 * case.workspace_bytes(layer), 1 << 20)

@@ -7,10 +7,7 @@ import pytest
 import torch
 
 from cases import Backend, assert_same_bits
-from moesaic._native import lib
 from pairings import (
-    BLOCK_SCALED,
-    PAIRINGS,
     SAMPLE,
     UNROUNDED,
     Pairing,
@@ -76,31 +73,6 @@ class TestAsAModule:
         layer.load_weights(**other.weights)
         for twin in twins:
             case.check(twin(*case.inputs_on(device)))
-
-
-@for_both_layers
-class TestStateSavedWithoutBlockScaledLayouts:
-    """A build that lacks them packs their pairings as for 16-bit inputs, and has one fingerprint for all."""
-
-    FINGERPRINT = "7cad0b7b"
-
-    def state_of(self, layer):
-        stamp = f"moesaic {lib.version()}, layout {self.FINGERPRINT}: {layer.extra_repr()}"
-        return layer.state_dict() | {"_extra_state": torch.tensor(list(stamp.encode()), dtype=torch.uint8)}
-
-    @for_pairings(BLOCK_SCALED)
-    def test_is_refused_where_the_layout_differs(self, make_case, pairing):
-        layer, source = (build(make_case(pairing, 5, seed=seed), "cpu") for seed in (0, 1))
-        state = copy.deepcopy(layer.state_dict())
-        with pytest.raises(ValueError, match=f"packed for .*layout {self.FINGERPRINT}.*checkpoint"):
-            layer.load_state_dict(self.state_of(source))
-        assert_same_state(layer, state)
-
-    @for_pairings([pairing for pairing in PAIRINGS if pairing not in BLOCK_SCALED])
-    def test_loads_everywhere_else(self, make_case, pairing):
-        layer, source = (build(make_case(pairing, 5, seed=seed), "cpu") for seed in (0, 1))
-        layer.load_state_dict(self.state_of(source))
-        assert_same_state(layer, source.state_dict())
 
 
 def test_plain_weights_keep_their_type():

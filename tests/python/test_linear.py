@@ -284,3 +284,16 @@ class TestRefusals:
         x, out = spoil(x, torch.empty_like(x))
         with pytest.raises(error, match=message):
             case.build(Backend(device, None))(x, out=out)
+
+
+@pytest.mark.gpu
+def test_max_sms_holds_for_every_batch():
+    case = linear_case(Pairing("bf16"), 200)
+    linear = ms.Linear(**case.arguments, device="cuda", max_sms=3)
+    assert linear.plan(200).num_blocks == 3
+    case.check(linear(*case.inputs_on("cuda")).cpu())
+
+
+def test_max_sms_is_refused_on_the_cpu():
+    with pytest.raises(ValueError, match="max_sms is 3, but the device is the CPU"):
+        ms.Linear(**linear_case(Pairing("bf16"), 5).arguments, max_sms=3)

@@ -9,7 +9,6 @@ import torch
 
 import moesaic as ms
 from cases import Shape, assert_matches_reference, assert_same_bits, random_batch, random_weights
-from moesaic import _module
 
 
 @pytest.fixture
@@ -74,11 +73,18 @@ def test_a_refused_move_changes_nothing(moe):
 
 
 @pytest.mark.gpu
-def test_a_layer_with_a_gpu_engine_stays_on_the_gpu():
-    moe = ms.MoE(**random_weights(), device="cuda", engine="mma")
-    with pytest.raises(ValueError, match="engine is 'mma', which needs a GPU"):
-        moe.cpu()
-    assert moe.packed.is_cuda
+def test_a_layer_with_options_for_a_gpu_moves_to_the_cpu_and_back():
+    moe = ms.MoE(**random_weights(), device="cuda", engine="mma", max_sms=3)
+    plan = moe.plan(500, 2)
+    assert_matches_reference(output_of(moe.cpu()), random_weights(), random_batch(5))
+    assert moe.cuda().plan(500, 2) == plan
+    assert (plan.engine, plan.num_blocks) == ("mma", 3)
+
+
+def test_a_layer_that_was_pickled_with_options_for_a_gpu_loads_on_the_cpu():
+    moe = ms.MoE(**random_weights())
+    moe._engine, moe._max_sms = "mma", 3
+    assert_same_bits(output_of(pickle.loads(pickle.dumps(moe))), output_of(moe))
 
 
 @pytest.mark.parametrize(
@@ -97,16 +103,6 @@ class TestSavedState:
         state = safetensors.torch.load(safetensors.torch.save(source.state_dict()))
         torch.nn.Sequential(moe).load_state_dict(state, assign=assign)
         assert_matches_reference(output_of(moe), random_weights(seed=1), random_batch(5))
-
-    def test_is_refused_under_another_layout(self, moe, monkeypatch):
-        source = ms.MoE(**random_weights(seed=1))
-        state, pickled, expected = source.state_dict(), pickle.dumps(source), output_of(moe)
-        monkeypatch.setattr(_module, "layout_fingerprint", lambda *pairing: 0)
-        with pytest.raises(ValueError, match=r"layout 00000000.*checkpoint"):
-            moe.load_state_dict(state)
-        with pytest.raises(ValueError, match=r"layout 00000000.*checkpoint"):
-            pickle.loads(pickled)
-        assert_same_bits(output_of(moe), expected)
 
     def test_is_refused_by_another_shape_of_the_same_size(self, moe):
         source = ms.MoE(**random_weights(Shape(hidden=128, intermediate=256)))

@@ -117,7 +117,9 @@ class ExpertParallelMoE(torch.nn.Module):
             if out_rows is not result or ids.ndim != 2:
                 ids = routing_as_rows("topk_ids", ids, x.shape)
                 weights = routing_as_rows("topk_weights", weights, x.shape)
-            self._route.run(self.experts, Batch(rows, ids, weights, out_rows), workspace)
+            self._route.run(
+                self.experts, Batch(rows, ids.resolve_neg(), weights.resolve_neg(), out_rows), workspace
+            )
         except (TypeError, ValueError):
             self._route.run(self.experts, self._empty_batch(getattr(x, "dtype", None)), None)
             raise
