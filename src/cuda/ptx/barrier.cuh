@@ -6,6 +6,10 @@
 
 namespace moesaic::ptx {
 
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
 // An mbarrier in shared memory. A phase ends when all its arrivals, and any bytes expected, are in.
 class Barrier {
  public:
@@ -15,8 +19,10 @@ class Barrier {
     cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
                                          cuda::ptx::space_shared, &state_, bytes);
   }
-  // Arrives once this thread's copy_16_bytes() so far have landed.
-  __device__ void arrive_after_copies() { cuda::ptx::cp_async_mbarrier_arrive_noinc(&state_); }
+  // Arrives once this thread's copy_16_bytes() so far have landed. CUDA 12.8's CCCL has no form of this.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&state_)) : "memory");
+  }
   __device__ void wait(uint32_t parity) {
     while (!cuda::ptx::mbarrier_try_wait_parity(&state_, parity)) {
     }

@@ -9,10 +9,6 @@
 
 namespace moesaic::ptx {
 
-__device__ inline uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
-
 enum class L2Policy : uint64_t {};
 
 __device__ inline L2Policy l2_policy(bool evict_first) {
