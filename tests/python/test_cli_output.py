@@ -62,7 +62,7 @@ def files_of_at_most(num_bytes):
 
 @contextlib.contextmanager
 def reader_that_leaves_at(word):
-    """Standard output becomes a pipe, which is closed when that word is about to be printed."""
+    """Both standard streams become one pipe, which is closed when that word is about to be printed."""
     read_end, write_end = os.pipe()
 
     class Pipe(io.TextIOWrapper):
@@ -75,6 +75,7 @@ def reader_that_leaves_at(word):
         os.fdopen(read_end) as reader,
         Pipe(io.FileIO(write_end, "w"), write_through=True) as pipe,
         contextlib.redirect_stdout(pipe),
+        contextlib.redirect_stderr(pipe),
     ):
         yield
 
@@ -118,13 +119,16 @@ def test_files_are_written_although_nobody_reads_the_text(moesaic):
     assert Path("out.svg").read_text().endswith("</svg>\n")
 
 
-def test_a_case_is_saved_before_it_is_printed(moesaic):
-    with reader_that_leaves_at("median"):
+@pytest.mark.parametrize("word", ["", "median", "skipped"])
+def test_every_case_is_saved_although_the_reader_leaves(moesaic, word):
+    Path("list.txt").write_text(CASE + "-R rmsnorm\n" + CASE)
+    with reader_that_leaves_at(word):
         moesaic(*LIST, "--output_path", "out.csv")
-    assert len(Path("out.csv").read_text().splitlines()) == 2
+    assert len(Path("out.csv").read_text().splitlines()) == 3
 
 
-def test_a_winner_is_saved_before_it_is_printed(moesaic, monkeypatch):
+@pytest.mark.parametrize("word", ["", "by default"])
+def test_every_winner_is_saved_although_the_reader_leaves(moesaic, monkeypatch, word):
     class CpuAsGpu(str):
         type = "cuda"
 
@@ -135,9 +139,9 @@ def test_a_winner_is_saved_before_it_is_printed(moesaic, monkeypatch):
     monkeypatch.setattr(tuner, "tune", lambda workload, num_tokens: tuner.Tuned({}, 1.0, 1.0, 1))
     for name in ("check_supported", "device_spec", "random_workload"):
         monkeypatch.setattr(tune, name, on_the_cpu(getattr(tune, name)))
-    with reader_that_leaves_at("by default"):
-        moesaic(*TUNE, "--output", "out.json")
-    assert len(json.loads(Path("out.json").read_text())["entries"]) == 1
+    with reader_that_leaves_at(word):
+        status = moesaic(*TUNE, "--tokens", 2, "--output", "out.json").status
+    assert (status, len(json.loads(Path("out.json").read_text())["entries"])) == (0, 2)
 
 
 def test_one_failed_file_costs_no_other_output(moesaic):

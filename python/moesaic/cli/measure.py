@@ -1,5 +1,6 @@
 """`moesaic run` and `moesaic bench`."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Annotated
@@ -33,7 +34,7 @@ from moesaic.cli.options import (
     refuse_others,
     split_values,
 )
-from moesaic.cli.output import check_writable, publish
+from moesaic.cli.output import check_writable, ignoring_closed_pipes, publish
 from moesaic.cli.ranks import DEFAULT_RANKS_FORMATS, bench_ranks, prepare_process
 
 
@@ -138,7 +139,8 @@ def bench(
     """
     if testlist is not None:
         refuse_others(context, "--testlist", "--output_path", "--device")
-        _run_testlist(testlist, output_path, device_name)
+        with contextlib.nullcontext() if output_path is None else ignoring_closed_pipes():
+            _run_testlist(testlist, output_path, device_name)
         return
     if output_path is not None:
         raise ValueError("--output_path is only for --testlist. Give that too, or use --json.")

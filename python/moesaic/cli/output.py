@@ -1,9 +1,12 @@
 """Where a command's results go: a JSON file, a picture and the terminal."""
 
+import contextlib
 import json
+import os
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -56,6 +59,36 @@ def _take_each(steps: list[Callable[[], object]]) -> None:
             if not isinstance(other, SystemExit | BrokenPipeError):
                 print("Error:", other, file=sys.stderr)
         raise failures[0]
+
+
+@contextlib.contextmanager
+def ignoring_closed_pipes() -> Iterator[None]:
+    """For a command that prints while it fills a file, and so must go on when nobody reads the text."""
+    with (
+        contextlib.redirect_stdout(_DroppedIfUnread(sys.stdout)),
+        contextlib.redirect_stderr(_DroppedIfUnread(sys.stderr)),
+    ):
+        yield
+
+
+class _DroppedIfUnread:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except BrokenPipeError:
+            with Path(os.devnull).open("wb") as null:
+                os.dup2(null.fileno(), self._stream.fileno())
+        return len(text)
+
+    def flush(self) -> None:
+        self._stream.flush()
 
 
 def plain_console(*, stderr: bool = False) -> Console:

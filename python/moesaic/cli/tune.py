@@ -28,9 +28,10 @@ from moesaic.cli.options import (
     choose_device,
     parse_layers,
 )
-from moesaic.cli.output import plain_console
+from moesaic.cli.output import ignoring_closed_pipes, plain_console
 
 
+@ignoring_closed_pipes()
 def tune(
     model: Annotated[
         str | None, typer.Argument(metavar="[MODEL]", help="A checkpoint's folder, or its name on the hub.")
@@ -96,7 +97,7 @@ def _tune_layer(layer: AskedLayer, device: torch.device) -> Iterator[Entry]:
             tuned = tuner.tune(workload, num_tokens)
             times = round(tuned.default_us, 2), round(tuned.tuned_us, 2)
             yield Entry(device_spec(device), problem, layer.shape.top_k, num_tokens, tuned.hints, *times)
-            console.print(f"{num_tokens:>6} tokens: {_describe(tuned)}")  # Once it is saved.
+            console.print(f"{num_tokens:>6} tokens: {_describe(tuned)}")
     except OUT_OF_MEMORY as error:
         console.print(f"The rest is skipped. {Skipped.because(error).reason}")
 

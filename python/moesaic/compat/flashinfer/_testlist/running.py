@@ -42,7 +42,7 @@ def run_testlist(testlist: Path, output_path: Path | None, device: torch.device)
         print(describe(device), flush=True)
         for number, line in lines:
             if (outcome := _try_case(f"Line {number}", line, device)) is not None:
-                table.add(outcome.row)  # First, since printing fails if nobody is reading.
+                table.add(outcome.row)
                 print(outcome.text, flush=True)
                 num_run += 1
     print(f"{num_run} of {len(lines)} cases ran.")
