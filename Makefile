@@ -1,7 +1,7 @@
 # make run             runs, times and checks one expert layer; ARGS="MODEL --layer 12" is passed on
 # make bench           runs the benchmark; ARGS as above
 # make doctor          tests every engine of this machine, and prints a report for a bug
-# make test            runs the C++ and the Python tests
+# make test            runs the C++ and the Python tests, on every core
 # make test-gpu        runs the tests that need a GPU, then some under each tool of compute-sanitizer
 # make test-sanitized  runs the host code's C++ tests under ASan and UBSan; ARGS go to ctest
 # make test-arm        compiles the host code for aarch64, and runs its C++ tests under qemu; ARGS go to ctest
@@ -32,6 +32,11 @@ BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
+# Tests run side by side, so OpenMP's threads must not spin while they wait. Bytecode is kept whatever the caller
+# prefers, since many tests start a process that imports torch.
+CTEST := OMP_WAIT_POLICY=passive $(BIN)/ctest --parallel $$(OMP_NUM_THREADS= nproc) --output-on-failure --no-tests=error
+PYTEST := OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses=auto --dist=worksteal
+
 NATIVE_SOURCES := CMakeLists.txt $(shell find cmake include src tests/cpp)
 CXX_FILES := $(shell find examples include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
@@ -50,13 +55,13 @@ run bench doctor: $(PACKAGE)
 package: $(PACKAGE)
 
 test: $(WITH_TESTS) $(VENV)/.extra-test
-	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
-	$(BIN)/pytest
+	$(CTEST) --test-dir $(BUILD)
+	$(PYTEST) tests/python
 
 # racecheck has a build of its own, which is slower. The usual one is put back whatever it finds.
 test-gpu: $(PACKAGE) $(VENV)/.extra-test
 	@$(BIN)/python -c 'import moesaic, sys; sys.exit(moesaic._native.why_no_gpu())'
-	OMP_NUM_THREADS=2 $(BIN)/pytest tests/python -m gpu --numprocesses=auto --maxprocesses=7
+	$(PYTEST) tests/python -m gpu
 	tools/sanitize.sh memcheck synccheck initcheck
 	$(MAKE) racecheck MOESAIC_FOR_RACECHECK=ON; status=$$?; $(MAKE) package && exit $$status
 
@@ -67,29 +72,25 @@ test-sanitized: $(VENV)/.tools
 	$(BIN)/cmake -S . -B $(SANITIZED_BUILD) -G Ninja -DMOESAIC_CUDA_ARCHITECTURES=none -DMOESAIC_BUILD_TESTS=ON \
 	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
 	$(BIN)/cmake --build $(SANITIZED_BUILD)
-	OMP_WAIT_POLICY=passive $(BIN)/ctest --test-dir $(SANITIZED_BUILD) --output-on-failure --no-tests=error \
-	  --parallel $$(nproc) $(ARGS)
+	$(CTEST) --test-dir $(SANITIZED_BUILD) $(ARGS)
 
-# OpenMP's threads must not spin while they wait, since other tests run beside them.
 test-arm: $(VENV)/.tools
 	@for program in aarch64-linux-gnu-g++ qemu-aarch64; do command -v $$program >/dev/null || \
 	  { echo "There is no $$program. On Debian, install g++-aarch64-linux-gnu and qemu-user." >&2; exit 1; }; done
 	$(BIN)/cmake -S . -B $(ARM_BUILD) -G Ninja --toolchain cmake/aarch64-linux-gnu.cmake -Wno-deprecated \
 	  -DMOESAIC_CUDA_ARCHITECTURES=none -DMOESAIC_BUILD_TESTS=ON $(CMAKE_ARGS)
 	$(BIN)/cmake --build $(ARM_BUILD)
-	OMP_WAIT_POLICY=passive $(BIN)/ctest --test-dir $(ARM_BUILD) --output-on-failure --no-tests=error \
-	  --parallel $$(nproc) $(ARGS)
+	$(CTEST) --test-dir $(ARM_BUILD) $(ARGS)
 
 # vLLM pins torch and tvm-ffi, so it has an environment of its own. The wheel reuses the package's build.
 # Bytecode is kept whatever the caller prefers, since it halves the time that each process takes to import vLLM.
-# The caller's options for pytest may be those of plugins that this environment lacks.
 test-vllm: $(PACKAGE) $(VLLM_BUILD)/venv/pyvenv.cfg
 	rm -rf $(VLLM_BUILD)/wheel
 	$(BIN)/python -m pip wheel --disable-pip-version-check --no-deps --no-build-isolation \
 	  --wheel-dir $(VLLM_BUILD)/wheel . --config-settings=build-dir=$(BUILD)
 	$(BIN)/uv pip install --quiet --python $(VLLM_BUILD)/venv --reinstall-package moesaic \
 	  "$$(echo $(VLLM_BUILD)/wheel/*.whl)[peers,vllm]" pytest
-	PYTEST_ADDOPTS= PYTHONDONTWRITEBYTECODE= $(VLLM_BUILD)/venv/bin/python -m pytest tests/vllm $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(VLLM_BUILD)/venv/bin/python -m pytest tests/vllm $(ARGS)
 
 lint: $(WITH_TESTS) $(VENV)/.extra-lint
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)

@@ -31,6 +31,9 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+# Each worker holds torch and its cached cases, and on a GPU a context too.
+MAX_WORKERS, MAX_WORKERS_ON_A_GPU = 16, 7
+
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 CPU_ENGINE = pytest.param(Backend(CPU, "cpu"), id="cpu")
 GPU_ENGINES = [
@@ -41,6 +44,20 @@ DEFAULT_ENGINES = [
     pytest.param(Backend(CPU, None), id="cpu-auto"),
     pytest.param(Backend(GPU, None), id="cuda-auto", marks=pytest.mark.gpu),
 ]
+
+
+def pytest_configure(config):
+    """Not in pyproject.toml, which also governs the tests that run vLLM's code."""
+    config.addinivalue_line("filterwarnings", "error")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """A worker for each core. Beyond the most workers, each has several threads."""
+    num_cores = len(os.sched_getaffinity(0))
+    num_workers = min(num_cores, MAX_WORKERS if _native.why_no_gpu() else MAX_WORKERS_ON_A_GPU)
+    os.environ.setdefault("OMP_NUM_THREADS", str(num_cores // num_workers))
+    return num_workers
 
 
 def pytest_runtest_setup(item):
