@@ -132,6 +132,7 @@ def test_the_next_engine_is_tested_after_one_fails_its_known_answer_test(check_c
     assert PASSED.findall(found["cpu"]) == FEW_PAIRINGS
 
 
+@pytest.mark.filterwarnings("always:Raised at")
 def test_refused_weights_are_a_failure_and_paths_are_left_out(check_cpu, monkeypatch):
     def refuse(*arguments):
         warnings.warn("Raised at /home/ada/torch/cuda.cpp:12", stacklevel=1)
