@@ -1,6 +1,6 @@
 """Writes tests/data/checkpoints: tiny models, quantised and saved by the tools that people use for that.
 
-    pip install compressed-tensors nvidia-modelopt accelerate "transformers<5.24"
+    pip install llmcompressor nvidia-modelopt accelerate "transformers<5.22"
     python tools/make_checkpoints.py [NAME ...]
 
 Beside each checkpoint goes expected.safetensors, with what its producer computes for it in FP32.
@@ -97,7 +97,18 @@ class LinearExperts(torch.nn.ModuleList):
         return sum(mlp(x) * (weights * (ids == idx)).sum(-1, keepdim=True) for idx, mlp in enumerate(self))
 
 
-def compressed_tensors(folder, groups, build=tiny_model):
+def as_linears(model):
+    block = model.model.layers[0].mlp
+    block.experts = LinearExperts(model.config, block.experts)
+
+
+def by_llm_compressor(model):
+    from llmcompressor.modeling.moe.linearize import linearize_moe
+
+    linearize_moe(model)
+
+
+def compressed_tensors(folder, groups, build=tiny_model, linearize=as_linears, is_stacked=False):
     """`groups` gives the targets of each preset. Scales are of the largest values, by its own formulas."""
     from compressed_tensors import ModelCompressor
     from compressed_tensors import quantization as ct
@@ -115,8 +126,7 @@ def compressed_tensors(folder, groups, build=tiny_model):
             scales.copy_(calculate_qparams(-largest, largest, arguments, global_scale)[0].view(scales.shape))
 
     model, seen = build(), {}
-    block = model.model.layers[0].mlp
-    block.experts = LinearExperts(model.config, block.experts)
+    linearize(model)
     for module in model.modules():
         if isinstance(module, torch.nn.Linear):
             module.register_forward_pre_hook(lambda m, args: seen.setdefault(m, []).append(args[0]))
@@ -138,6 +148,10 @@ def compressed_tensors(folder, groups, build=tiny_model):
 
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
+    if is_stacked:
+        from llmcompressor.modeling import repack_moe
+
+        repack_moe(model)
     state = {
         key: tensor.bfloat16() if tensor.dtype == torch.float32 and key.endswith(".weight") else tensor
         for key, tensor in model.state_dict().items()
@@ -166,20 +180,22 @@ def modelopt(folder, recipe, build=tiny_model, attention_recipe=None):
 
 
 def decoded_by_modelopt(folder, original):
-    from modelopt.torch.quantization.qtensor import FP8QTensor, MXFP8QTensor, NVFP4QTensor
+    from modelopt.torch.quantization.qtensor import FP8QTensor, MXFP4QTensor, MXFP8QTensor, NVFP4QTensor
 
     def decode(data, scales, global_scale):
+        shape = (*data.shape[:-1], 2 * data.shape[-1])
         if global_scale is not None:
-            shape = (*data.shape[:-1], 2 * data.shape[-1])
             return NVFP4QTensor(shape, torch.float32, data.contiguous()).dequantize(
                 scale=scales, double_scale=global_scale, block_sizes={-1: 16}
             )
+        if data.dtype == torch.uint8:
+            return MXFP4QTensor(shape, torch.float32, data).dequantize(scale=scales, block_sizes={-1: 32})
         if scales.dtype == torch.uint8:
             return MXFP8QTensor(data.shape, torch.float32, data).dequantize(scale=scales)
         fp8 = FP8QTensor(data.shape, torch.float32, data)
         if scales.dim() == 4:
             return fp8.dequantize(scale=scales[:, 0, :, 0], block_sizes={-1: 128, -2: 128})
-        return fp8.dequantize(scale=scales.reshape(-1, 1))
+        return fp8.dequantize(scale=scales.reshape(-1, *[1] * (data.dim() - 1)))
 
     stored = load_file(folder / "model.safetensors")
     state = {key: tensor for key, tensor in stored.items() if "_scale" not in key}
@@ -187,7 +203,8 @@ def decoded_by_modelopt(folder, original):
         if (scales := stored.get(f"{key}_scale")) is not None:
             state[key] = decode(data, scales, stored.get(f"{key}_scale_2"))
         elif (scales := stored.get(f"{key}_weight_scale")) is not None:  # gpt-oss's, which are transposed.
-            state[key] = decode(data.mT, scales.mT, stored[f"{key}_weight_scale_2"]).mT.contiguous()
+            scales = scales.mT if scales.dim() == 3 else scales
+            state[key] = decode(data.mT, scales, stored.get(f"{key}_weight_scale_2")).mT.contiguous()
     return type(original).from_pretrained(
         None, config=original.config, state_dict=state, experts_implementation="eager"
     )
@@ -234,7 +251,9 @@ def store_gpt_oss(key, tensor):
 
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]}
-
+GPT_OSS = partial(tiny_model, "gpt_oss")
+llm_compressor = partial(compressed_tensors, linearize=by_llm_compressor)
+stacked = partial(llm_compressor, is_stacked=True)
 
 RECIPES = {
     "ct_nvfp4": partial(compressed_tensors, groups={"NVFP4": ["Linear"]}),
@@ -246,14 +265,21 @@ RECIPES = {
     "ct_mixed": partial(
         compressed_tensors, groups={"NVFP4A16": ["re:.*experts.*"], "NVFP4": ["re:.*self_attn.*_proj"]}
     ),
+    "ct_gpt_oss": partial(llm_compressor, groups={"NVFP4": ["re:.*experts.*"]}, build=GPT_OSS),
+    "ct_stacked_nvfp4": partial(stacked, groups={"NVFP4": ["Linear"]}),
+    "ct_stacked_mxfp8": partial(stacked, groups={"MXFP8": ["Linear"]}),
+    "ct_stacked_gpt_oss": partial(stacked, groups={"NVFP4": ["re:.*experts.*"]}, build=GPT_OSS),
     "modelopt_nvfp4": partial(modelopt, recipe="NVFP4_DEFAULT_CFG"),
     "modelopt_w4a16": partial(modelopt, recipe="W4A16_NVFP4_CFG", build=partial(tiny_model, "mixtral")),
     "modelopt_fp8_tensor": partial(modelopt, recipe="FP8_DEFAULT_CFG"),
     "modelopt_fp8_channel": partial(modelopt, recipe="FP8_PER_CHANNEL_PER_TOKEN_CFG"),
     "modelopt_fp8_block": partial(modelopt, recipe="FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG", build=model_of_blocks),
     "modelopt_mxfp8": partial(modelopt, recipe="MXFP8_DEFAULT_CFG"),
+    "modelopt_mxfp4": partial(modelopt, recipe="MXFP4_DEFAULT_CFG"),
+    "modelopt_w4a8_mxfp4": partial(modelopt, recipe="W4A8_MXFP4_FP8_CFG"),
+    "modelopt_gpt_oss_fp8": partial(modelopt, recipe="FP8_PER_CHANNEL_PER_TOKEN_CFG", build=GPT_OSS),
     "modelopt_mixed": partial(modelopt, recipe="NVFP4_DEFAULT_CFG", attention_recipe="FP8_DEFAULT_CFG"),
-    "modelopt_gpt_oss": partial(modelopt, recipe="NVFP4_MLP_ONLY_CFG", build=partial(tiny_model, "gpt_oss")),
+    "modelopt_gpt_oss": partial(modelopt, recipe="NVFP4_MLP_ONLY_CFG", build=GPT_OSS),
     "fp8": partial(released, build=model_of_blocks, settings={"quantization_config": FP8}, store=store_fp8),
     "deepseek_v4": partial(
         released,
@@ -263,7 +289,7 @@ RECIPES = {
     ),
     "gpt_oss": partial(
         released,
-        build=partial(tiny_model, "gpt_oss"),
+        build=GPT_OSS,
         settings={"quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}},
         store=store_gpt_oss,
     ),

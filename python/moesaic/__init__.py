@@ -12,12 +12,13 @@ from moesaic._quantized import QuantizedTensor, quantize
 from moesaic._route import route
 from moesaic._tuning import load_tuning
 from moesaic.checkpoints import load_moe
-from moesaic.integrations.transformers import from_pretrained
+from moesaic.integrations.transformers import Config, from_pretrained
 
 __version__ = str(_native.lib.version())
 
 __all__ = [
     "Activation",
+    "Config",
     "Exchange",
     "ExpertParallelMoE",
     "Linear",

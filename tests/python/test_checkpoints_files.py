@@ -161,7 +161,12 @@ class TestDamage:
         ("ct_fp8_tensor", "symmetric", False, "symmetric is False"),
         ("ct_fp8_block", "block_structure", [64, 64], r"block_structure is \[64, 64\]"),
         ("ct_mixed", "targets", ["re:("], "targets is .* valid regular expressions"),
-        ("ct_nvfp4", "transform_config", {"config_groups": {}}, "do not rotate"),
+        (
+            "ct_nvfp4",
+            "transform_config",
+            {"config_groups": {"u": {"apply": [{"location": "input"}]}}},
+            "online",
+        ),
         ("fp8", "weight_block_size", [1, 32], r"weight_block_size is \[1, 32\]"),
         ("fp8", "fmt", "e5m2", "fmt is 'e5m2'"),
         ("modelopt_nvfp4", "quant_algo", "NVFP4_AWQ", "quant_algo is 'NVFP4_AWQ'"),

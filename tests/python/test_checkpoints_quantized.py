@@ -28,7 +28,14 @@ FORMATS = {
     "ct_fp8_channel": ("fp8_channel", "fp8_channel", "fp8_channel"),
     "ct_fp8_block": ("fp8_block", "fp8_block", "fp8_block"),
     "ct_mixed": ("nvfp4", None, "nvfp4"),
+    "ct_gpt_oss": ("nvfp4", "nvfp4", "bf16"),
+    "ct_stacked_nvfp4": ("nvfp4", "nvfp4", "nvfp4"),
+    "ct_stacked_mxfp8": ("mxfp8", "mxfp8", "mxfp8"),
+    "ct_stacked_gpt_oss": ("nvfp4", "nvfp4", "bf16"),
     "modelopt_nvfp4": ("nvfp4", "nvfp4", "nvfp4"),
+    "modelopt_mxfp4": ("mxfp4", "mxfp4", "mxfp4"),
+    "modelopt_w4a8_mxfp4": ("mxfp4", None, "mxfp4"),
+    "modelopt_gpt_oss_fp8": ("fp8_channel", "fp8_channel", "fp8_channel"),
     "modelopt_w4a16": ("nvfp4", None, "nvfp4"),
     "modelopt_fp8_tensor": ("fp8_tensor", "fp8_tensor", "fp8_tensor"),
     "modelopt_fp8_channel": ("fp8_channel", "fp8_channel", "fp8_channel"),
@@ -40,9 +47,7 @@ FORMATS = {
     "deepseek_v4": ("mxfp4", "fp8_block_ue8m0", "fp8_block"),
     "gpt_oss": ("mxfp4", None, "bf16"),
 }
-ROUNDED = [
-    name for name in FORMATS if name.startswith(("ct_nvfp4", "ct_fp8", "modelopt_fp8")) and FORMATS[name][1]
-]
+ROUNDED = [name for name in FORMATS if re.match("ct_.*nvfp4|ct_fp8|modelopt_fp8", name) and FORMATS[name][1]]
 
 
 def expected(name):

@@ -175,7 +175,7 @@ class TestFromPretrained:
             ({"model_type": "ours", "auto_map": {"AutoConfig": "code.Config"}}, "no code is run"),
             ({"model_type": "vit"}, "causal language model"),
             ({"model_type": "gpt2"}, "torch.nn.Linear"),
-            ({"model_type": "qwen2_moe"}, "experts_implementation"),
+            ({"model_type": "qwen2_moe"}, r"lists no tensor model\.layers\.0\.mlp\.experts"),
             ({"num_hidden_layers": 10**9}, "at most 10000"),
             ({"hidden_size": "64"}, r"transformers refuses config\.json"),
         ],
@@ -185,9 +185,11 @@ class TestFromPretrained:
         with pytest.raises(ValueError, match=message):
             ms.from_pretrained(tmp_path)
 
-    def test_a_model_that_reads_its_linear_layers_weights_is_refused(self, tmp_path):
-        with pytest.raises(ValueError, match=r"model_type is 'mamba' .* only calls its linear layers"):
-            ms.from_pretrained(save(family("mamba"), tmp_path), "fp8_channel")
+    def test_linear_layers_whose_weights_the_model_reads_stay_its_own(self, tmp_path, device):
+        model = ms.from_pretrained(save(original := family("mamba"), tmp_path), "fp8_channel", device=device)
+        assert type(model.backbone.layers[0].mixer.dt_proj) is torch.nn.Linear
+        assert ("fp8_channel", None) in formats(model).values()
+        assert_same_logits(model, original, limit=0.2)  # E4M3 keeps four bits.
 
     def test_a_terminal_is_shown_a_bar(self, saved, monkeypatch, capsys):
         ms.from_pretrained(saved)

@@ -50,24 +50,29 @@ _NEMOTRON = _GROUPED | {
 }
 _V4 = _ROUTED | {"q_lora_rank": 32, "o_groups": 2, "o_lora_rank": 16, "head_dim": 32, "swiglu_limit": 1.0}
 _V4 |= {"num_key_value_heads": 1, "layer_types": ["sliding_attention"] * 2}
+_QWEN3_5 = {
+    "moe_intermediate_size": INTERMEDIATE,
+    "num_experts": NUM_EXPERTS,
+    "shared_expert_intermediate_size": 64,
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+    **{f"linear_{kind}_head_dim": 16 for kind in ("key", "value")},
+    **{f"linear_num_{kind}_heads": 2 for kind in ("key", "value")},
+}
+_V3 = _GROUPED | {"first_k_dense_replace": 1, "n_shared_experts": 2, "q_lora_rank": 32, "kv_lora_rank": 32}
+_V3 |= {"qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
+_INDEXED = _V3 | {"index_n_heads": 2, "index_head_dim": 32}
 
 # Each has experts in its second layer. Values reach the clamps.
 FAMILIES = {
     "granitemoe": _NUMBERED,
     "qwen3_moe": {"moe_intermediate_size": INTERMEDIATE, "num_experts": NUM_EXPERTS, "norm_topk_prob": True},
-    "qwen3_5_moe_text": {
-        "moe_intermediate_size": INTERMEDIATE,
-        "num_experts": NUM_EXPERTS,
-        "shared_expert_intermediate_size": 64,
-        "head_dim": 32,
-        "layer_types": ["linear_attention", "full_attention"],
-        **{f"linear_{kind}_head_dim": 16 for kind in ("key", "value")},
-        **{f"linear_num_{kind}_heads": 2 for kind in ("key", "value")},
-    },
+    "qwen3_5_moe_text": _QWEN3_5,
+    "qwen3_next": _QWEN3_5 | {"norm_topk_prob": False},
     "olmoe": {"intermediate_size": INTERMEDIATE, "num_experts": NUM_EXPERTS},
-    "deepseek_v3": _GROUPED
-    | {"first_k_dense_replace": 1, "n_shared_experts": 2, "q_lora_rank": 32, "kv_lora_rank": 32}
-    | {"qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16},
+    "deepseek_v3": _V3,
+    "deepseek_v32": _INDEXED,
+    "glm_moe_dsa": _INDEXED | {"first_k_dense_replace": 0, "mlp_layer_types": ["dense", "sparse"]},
     "glm4_moe": _GROUPED | {"norm_topk_prob": False, "attention_bias": True},
     "deepseek_v4": _V4 | {"mlp_layer_types": ["hash_moe", "moe"]},
     "deepseek_v4 by hash": _V4 | {"mlp_layer_types": ["moe", "hash_moe"]},

@@ -1,11 +1,11 @@
 """What a checkpoint's config says about its expert layers, checked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from moesaic._activation import Activation
 from moesaic._json import Fields
-from moesaic.checkpoints.families import FAMILIES, ORIGINAL_GPT_OSS, Family
+from moesaic.checkpoints.families import ALIASES, FAMILIES, ORIGINAL_GPT_OSS, Family
 from moesaic.checkpoints.files import Checkpoint
 from moesaic.checkpoints.schemes import Scheme, read_scheme
 
@@ -27,29 +27,35 @@ class Routing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ModelConfig:
-    family: Family
+class ExpertsConfig:
+    """All that reading a layer's routed experts needs."""
+
     scheme: Scheme
+    expert_hidden: int
+    intermediate: int
+    num_experts: int
+    top_k: int
+    activation: Activation
+    has_biases: bool
+
+
+@dataclass(frozen=True)
+class ModelConfig(ExpertsConfig):
+    family: Family
     hidden: int
     latent: int | None  # The width at which the routed experts work, if that is not the model's.
-    intermediate: int
     shared_intermediate: int  # 0 without shared experts.
-    num_experts: int
-    activation: Activation
     routing: Routing
     num_layers: int
     expert_layers: tuple[int, ...]  # Never empty.
     hash_layers: tuple[int, ...]  # These look their experts up by token.
 
-    @property
-    def top_k(self) -> int:
-        return self.routing.top_k
+    def of_layer(self, layer: int) -> "ModelConfig":
+        """Pruning may have left each layer a number of experts of its own."""
+        self._check_layer(layer)
+        return replace(self, num_experts=self.scheme.kept_experts.get(layer, self.num_experts))
 
-    @property
-    def expert_hidden(self) -> int:
-        return self.latent or self.hidden
-
-    def check_layer(self, layer: int) -> None:
+    def _check_layer(self, layer: int) -> None:
         if type(layer) is not int:
             raise TypeError(f"layer is {layer!r}, but must be an int.")
         if not 0 <= layer < self.num_layers:
@@ -60,22 +66,33 @@ class ModelConfig:
 
 
 def read_config(checkpoint: Checkpoint) -> ModelConfig:
-    family, fields = _find_family(checkpoint.config), text_fields(checkpoint.config)
+    fields = text_fields(checkpoint.config)
+    if (family := find_family(checkpoint.config)) is None:
+        raise checkpoint.config.refusal(
+            "model_type",
+            f"one of {', '.join([*FAMILIES, *ALIASES])}, whose routers moesaic knows. For another that "
+            "transformers has, load the whole model with moesaic.from_pretrained",
+        )
     num_experts, intermediate = fields.size(*_NUM_EXPERTS_KEYS), fields.size(family.intermediate_key)
     num_layers, expert_layers = _find_expert_layers(fields, family)
     if not expert_layers:
         raise ValueError(f"By {fields.source}, every layer is dense. Choose a model that has experts.")
     has_latent = family.is_hybrid and fields.has("moe_latent_size")
+    hidden, latent = fields.size("hidden_size"), fields.size("moe_latent_size") if has_latent else None
+    routing = read_routing(checkpoint.config, family)
     return ModelConfig(
         family=family,
         scheme=read_scheme(checkpoint),
-        hidden=fields.size("hidden_size"),
-        latent=fields.size("moe_latent_size") if has_latent else None,
+        hidden=hidden,
+        latent=latent,
+        expert_hidden=latent or hidden,
         intermediate=intermediate,
         shared_intermediate=_shared_intermediate(fields, family, intermediate),
         num_experts=num_experts,
         activation=_read_activation(fields, family),
-        routing=_read_routing(fields, family, num_experts),
+        has_biases=family.has_biases,
+        top_k=routing.top_k,
+        routing=routing,
         num_layers=num_layers,
         expert_layers=expert_layers,
         hash_layers=_find_hash_layers(fields, family, num_layers),
@@ -90,21 +107,23 @@ def text_fields(config: Fields) -> Fields:
 def has_experts(config: Fields) -> bool:
     """Whether the config is of a model with expert layers, in a known family or not."""
     fields = text_fields(config)
-    if (family := FAMILIES.get(config.name("model_type"))) is not None:
+    if (family := find_family(config)) is not None:
         return bool(_find_expert_layers(fields, family)[1])
     return any(fields.values.get(key) for key in _NUM_EXPERTS_KEYS)
 
 
-def _find_family(config: Fields) -> Family:
+def find_family(config: Fields) -> Family | None:
+    """That of the language model, in a model that also sees."""
     if not config.has("model_type") and config.has("experts_per_token") and config.has("swiglu_limit"):
         return ORIGINAL_GPT_OSS
-    if (model_type := config.name("model_type")) not in FAMILIES:
-        raise config.refusal(
-            "model_type",
-            f"one of {', '.join(FAMILIES)}. For another family, give transformers "
-            'experts_implementation="moesaic", or build moesaic.MoE from its tensors',
-        )
-    return FAMILIES[model_type]
+    names = (model_type(fields) for fields in (config, text_fields(config)))
+    return next((FAMILIES[name] for name in names if name in FAMILIES), None)
+
+
+def model_type(config: Fields) -> str:
+    """As transformers knows it."""
+    name = config.name("model_type")
+    return ALIASES.get(name, name)
 
 
 def _read_activation(fields: Fields, family: Family) -> Activation:
@@ -118,8 +137,9 @@ def _read_activation(fields: Fields, family: Family) -> Activation:
     return Activation(family.activation, limit=limit, alpha=alpha)
 
 
-def _read_routing(fields: Fields, family: Family, num_experts: int) -> Routing:
-    top_k = fields.size(*_TOP_K_KEYS)
+def read_routing(config: Fields, family: Family) -> Routing:
+    fields = text_fields(config)
+    num_experts, top_k = fields.size(*_NUM_EXPERTS_KEYS), fields.size(*_TOP_K_KEYS)
     if top_k > num_experts:
         key = next(filter(fields.has, _TOP_K_KEYS))
         raise fields.refusal(key, f"at most the number of experts, {num_experts}")
@@ -171,6 +191,8 @@ def _find_expert_layers(fields: Fields, family: Family) -> tuple[int, tuple[int,
         return num_layers, tuple(layer for layer in range(step - 1, num_layers, step) if layer not in dense)
     if family.default_dense_layers is None:
         return num_layers, tuple(range(num_layers))
+    if kinds := fields.names("mlp_layer_types")[:num_layers]:
+        return num_layers, tuple(layer for layer, kind in enumerate(kinds) if kind.lower() != "dense")
     first = fields.size("first_k_dense_replace", default=family.default_dense_layers, least=0)
     return num_layers, tuple(range(first, num_layers))
 

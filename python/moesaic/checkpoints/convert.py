@@ -1,11 +1,12 @@
 """From a stored matrix to the part of it that a layer takes, in the layer's format and on its device."""
 
 from collections.abc import Iterable
+from functools import cache
 from typing import TypeVar, cast
 
 import torch
 
-from moesaic._experts import PLAIN_DTYPES, decode, encode
+from moesaic._experts import PLAIN_DTYPES, decode, encode, stored_bytes
 from moesaic._quantized import QuantizedTensor, cut_multiple, scale_block
 from moesaic._weights import Matrices
 
@@ -14,17 +15,19 @@ MatricesT = TypeVar("MatricesT", bound=Matrices)
 
 
 def cut(name: str, matrix: Matrices, rows: slice = EVERYTHING, columns: slice = EVERYTHING) -> Matrices:
-    """A view of part of [N, K], with its scales. It starts on a scale block's edge, or lies inside one."""
+    """A view of part of each matrix and its scales. It starts on a block's edge, or lies inside one."""
     if isinstance(matrix, torch.Tensor):
-        return matrix[rows, columns]
-    row_run, column_run = range(matrix.shape[0])[rows], range(matrix.shape[1])[columns]
+        return matrix[..., rows, columns]
+    *experts, num_rows, k = matrix.shape
+    row_run, column_run = range(num_rows)[rows], range(k)[columns]
     scales, (block_rows, block_columns) = matrix.scales, scale_block(matrix.format)
     if matrix.format == "fp8_channel":
-        scales = scales[rows]
+        scales = scales.reshape(*experts, num_rows)[..., rows]
     elif block_rows and block_columns:
-        scales = scales[_blocks_of(name, row_run, block_rows), _blocks_of(name, column_run, block_columns)]
-    per_byte = matrix.shape[1] // max(matrix.data.shape[1], 1)
-    data = matrix.data[rows, column_run.start // per_byte : column_run.stop // per_byte]
+        blocks = _blocks_of(name, row_run, block_rows), _blocks_of(name, column_run, block_columns)
+        scales = scales[..., blocks[0], blocks[1]]
+    per_byte = k // max(matrix.data.shape[-1], 1)
+    data = matrix.data[..., rows, column_run.start // per_byte : column_run.stop // per_byte]
     return QuantizedTensor(matrix.format, data, scales, matrix.global_scale)
 
 
@@ -51,6 +54,13 @@ def convert(
         name, matrix[outer_rows, outer_columns], device, PLAIN_DTYPES.get(format, matrix.dtype)
     )
     return cut(name, values if format in PLAIN_DTYPES else encode(values, format), rows, columns)
+
+
+@cache
+def bytes_per_weight(format: str) -> float:
+    """Scales included."""
+    sample = torch.ones(128, 1024, dtype=torch.bfloat16, device="cpu")
+    return stored_bytes(encode(sample, format)) / sample.numel()
 
 
 def copy_to(stored: MatricesT, device: torch.device) -> MatricesT:

@@ -1,6 +1,6 @@
 """Reads a share of a layer's routed experts, checking and converting one matrix at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 import torch
@@ -10,8 +10,8 @@ from moesaic._config import PLAIN_FORMATS
 from moesaic._experts import STORED_SCALE_FORMATS, ExpertWeights, select_expert
 from moesaic._moe import MoE
 from moesaic._weights import Matrices
-from moesaic.checkpoints.config import ModelConfig
-from moesaic.checkpoints.convert import EVERYTHING, convert, cut, stack
+from moesaic.checkpoints.config import ExpertsConfig
+from moesaic.checkpoints.convert import EVERYTHING, convert, stack
 from moesaic.checkpoints.families import Layout, Matrix
 from moesaic.checkpoints.files import Checkpoint
 from moesaic.checkpoints.inputs import choose_input_format
@@ -23,28 +23,25 @@ class ExpertsReader:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        config: ModelConfig,
-        layer: int,
+        config: ExpertsConfig,
+        layouts: Sequence[Layout],
         device: torch.device,
         *,
         tp: Split = WHOLE,
         ep: Split = WHOLE,
     ) -> None:
-        """It opens no file yet."""
-        config.check_layer(layer)
+        """The checkpoint has one of the `layouts`, whose names are whole. No file is opened yet."""
+        self.config = config
         self._checkpoint = checkpoint
-        self._config = config
-        self._layer = layer
+        self._layouts = layouts
         self._device = device
         self._tp, self._ep = tp, ep
 
-    @cached_property
-    def prefix(self) -> str:
-        """Of all the layer's keys."""
-        family = self._config.family
-        prefixes = [prefix.format(layer=self._layer) for prefix in family.prefixes]
-        found = (p for p in prefixes for router in family.routers if find_key(self._checkpoint, p + router))
-        return next(found, prefixes[0])
+    @property
+    def modules(self) -> set[str]:
+        """The stored modules that hold the share."""
+        matrices = (getattr(self._layout, role) for role in self._roles)
+        return {matrix.module.format(expert=idx) for matrix in matrices for idx in self._expert_ids}
 
     def stored_format(self, dtype: torch.dtype | None = None) -> str:
         """That of all the share's matrices, if a layer can run it. With `dtype`, plain ones become that."""
@@ -80,19 +77,19 @@ class ExpertsReader:
             return MoE(
                 **weights,  # type: ignore[arg-type]
                 **biases,  # type: ignore[arg-type]
-                activation=self._config.activation,
+                activation=self.config.activation,
                 input_format=input_format,
                 input_scales=input_scales,
-                expert_map=share.expert_map(self._config.num_experts),
+                expert_map=share.expert_map(self.config.num_experts),
             )
         except ValueError as error:
             raise ValueError(f"Cannot load {self._experts_place(share)}: {error}") from error
 
     def experts(self, format: str) -> ExpertWeights:
         """The matrices alone, for a caller that computes plain SwiGLU with them."""
-        if self._config.activation != Activation("swiglu") or self._config.family.has_biases:
+        if self.config.activation != Activation("swiglu") or self.config.has_biases:
             raise ValueError(
-                f"The experts of {self._checkpoint.name} compute {self._config.activation}, but only plain "
+                f"The experts of {self._checkpoint.name} compute {self.config.activation}, but only plain "
                 "SwiGLU can be measured from a checkpoint. Give its sizes with --shape instead."
             )
         share = self._share(format)
@@ -104,52 +101,48 @@ class ExpertsReader:
 
     @property
     def _roles(self) -> tuple[str, ...]:
-        return ("up", "down") if self._config.activation.kind == "relu2" else ("gate", "up", "down")
+        return ("up", "down") if self.config.activation.kind == "relu2" else ("gate", "up", "down")
 
     @property
     def _expert_ids(self) -> range:
-        return self._ep.run_of(self._config.num_experts)
+        return self._ep.run_of(self.config.num_experts)
 
     @cached_property
     def _layout(self) -> Layout:
-        layouts, expert_idx = self._config.family.layouts, self._expert_ids[0]
-        for layout in layouts:
-            modules = (getattr(layout, role).module.format(expert=expert_idx) for role in self._roles)
-            if any(find_key(self._checkpoint, self.prefix + module) for module in modules):
-                return layout
-        return layouts[0]
+        def is_stored(layout: Layout) -> bool:
+            modules = (getattr(layout, role).module for role in self._roles)
+            return any(
+                find_key(self._checkpoint, name.format(expert=self._expert_ids[0])) for name in modules
+            )
+
+        return next(filter(is_stored, self._layouts), self._layouts[0])
 
     def _share(self, format: str) -> Share:
-        return find_share(self._config, format, tp=self._tp, ep=self._ep)
+        return find_share(self.config, format, tp=self._tp, ep=self._ep)
 
     def all_stored(self) -> list[StoredModule]:
         return [stored for role in self._roles for stored in self._stored(role)]
 
     def _stored(self, role: str) -> Iterator[StoredModule]:
         """The whole of one matrix, for each of the share's experts."""
-        config, layout = self._config, self._layout
-        matrix: Matrix = getattr(layout, role)
+        config = self.config
+        matrix: Matrix = getattr(self._layout, role)
         num_rows, k = oriented(role, config.intermediate, config.expert_hidden)
-        rows = slice(matrix.part_idx * num_rows, (matrix.part_idx + 1) * num_rows)
-        if layout.is_interleaved:
-            rows = slice(matrix.part_idx, None, matrix.num_parts)
 
         def read(module: str, *experts: int) -> StoredModule:
             return read_module(
                 self._checkpoint,
                 config.scheme,
-                self.prefix + module,
-                [*experts, matrix.num_parts * num_rows, k],
-                is_transposed=layout.is_transposed,
-                needs_bias=config.family.has_biases,
+                module,
+                [*experts, matrix.part.num_parts * num_rows, k],
+                part=matrix.part,
+                is_transposed=matrix.is_transposed,
+                needs_bias=config.has_biases,
             )
 
         stacked = None if matrix.is_per_expert else read(matrix.module, config.num_experts)
         for idx in self._expert_ids:
             stored = read(matrix.module.format(expert=idx)) if stacked is None else _select(stacked, idx)
-            if matrix.num_parts > 1:
-                bias = None if stored.bias is None else stored.bias[rows]
-                stored = stored._replace(weights=cut(stored.place, stored.weights, rows), bias=bias)
             yield stored._replace(place=f"Expert {idx} of {stored.place}")
 
     def _stacked(self, role: str, format: str, share: Share, advance: Callable[[], None]) -> Matrices:
@@ -180,10 +173,11 @@ class ExpertsReader:
         return first[0] if is_common else first, scales["down"]
 
     def _experts_place(self, share: Share) -> str:
-        start = f"{self.prefix}{self._layout.up.module.partition('.')[0]}"
-        files = sorted({file for key, file in self._checkpoint.shard_names.items() if key.startswith(start)})
+        keys = filter(None, (find_key(self._checkpoint, module) for module in self.modules))
+        files = sorted({self._checkpoint.shard_names[key] for key in keys})
+        block = self._layout.up.module.partition(".experts.")[0]
         counting = f", counted from expert {share.experts.start}" if share.experts.start else ""
-        return f"the experts of {self.prefix[:-1]} in {', '.join(files)} of {self._checkpoint.name}{counting}"
+        return f"the experts of {block} in {', '.join(files)} of {self._checkpoint.name}{counting}"
 
 
 def oriented(role: str, intermediate: int, hidden: int) -> tuple[int, int]:

@@ -4,6 +4,21 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 
+class Part(NamedTuple):
+    """Of the rows of a module that holds several matrices, such as gate and up."""
+
+    idx: int = 0
+    num_parts: int = 1
+    is_interleaved: bool = False  # The parts' rows alternate. Otherwise one part follows the other.
+
+    def rows(self, num_rows: int) -> slice:
+        """`num_rows` counts those of all the parts."""
+        if self.is_interleaved:
+            return slice(self.idx, None, self.num_parts)
+        length = num_rows // self.num_parts
+        return slice(self.idx * length, (self.idx + 1) * length)
+
+
 class Matrix(NamedTuple):
     """Where one of an expert's matrices is stored.
 
@@ -12,8 +27,8 @@ class Matrix(NamedTuple):
     """
 
     module: str
-    part_idx: int = 0
-    num_parts: int = 1
+    part: Part = Part()
+    is_transposed: bool = False  # It is [K, N], unless it is stored as blocks or packed.
 
     @property
     def is_per_expert(self) -> bool:
@@ -24,28 +39,32 @@ class Layout(NamedTuple):
     gate: Matrix | None
     up: Matrix
     down: Matrix
-    is_interleaved: bool = False  # The parts' rows alternate. Otherwise one part follows the other.
-    is_transposed: bool = False  # Matrices are [K, N], unless they are stored as blocks.
+
+    def under(self, prefix: str) -> "Layout":
+        gate = self.gate and self.gate._replace(module=prefix + self.gate.module)
+        return Layout(gate, *(each._replace(module=prefix + each.module) for each in (self.up, self.down)))
 
 
 def _apart(gate: str, up: str, down: str) -> Layout:
     return Layout(Matrix(gate), Matrix(up), Matrix(down))
 
 
-def _fused(gate_up: str, down: str) -> Layout:
-    return Layout(Matrix(gate_up, 0, 2), Matrix(gate_up, 1, 2), Matrix(down))
+def _fused(gate_up: str, down: str, *, is_interleaved: bool = False, is_transposed: bool = False) -> Layout:
+    gate, up = (Matrix(gate_up, Part(idx, 2, is_interleaved), is_transposed) for idx in range(2))
+    return Layout(gate, up, Matrix(down, Part(), is_transposed))
 
 
 _PROJECTIONS = _apart(*(f"experts.{{expert}}.{name}_proj" for name in ("gate", "up", "down")))
 _NUMBERED = _apart(*(f"experts.{{expert}}.w{number}" for number in (1, 3, 2)))
-_STACKED = _fused("experts.gate_up_proj", "experts.down_proj")
+_STACKED_NAMES = "experts.gate_up_proj", "experts.down_proj"
+_STACKED = _fused(*_STACKED_NAMES)
 
 
 @dataclass(frozen=True)
 class Family:
     """Of each tuple of names or layouts, a checkpoint has one.
 
-    The first is the released one. The others are what transformers and ModelOpt may save in its place.
+    The first is the released one. The others are what transformers and the quantisers may save in its place.
     """
 
     prefixes: tuple[str, ...] = ("model.layers.{layer}.mlp.",)  # Of every name below.
@@ -73,7 +92,7 @@ class Family:
     is_hybrid: bool = False  # A layer is attention, Mamba, a dense MLP or experts, which may be latent.
 
 
-SHARED_NAMES = {"gate": ("gate_proj", "w1"), "up": ("up_proj", "w3"), "down": ("down_proj", "w2")}
+MLP_NAMES = {"gate": ("gate_proj", "w1"), "up": ("up_proj", "w3"), "down": ("down_proj", "w2")}
 
 _SPARSE_PREFIXES = ("model.layers.{layer}.block_sparse_moe.", "model.layers.{layer}.mlp.")
 _MIXTRAL = Family(
@@ -91,14 +110,13 @@ _DEEPSEEK_V3 = Family(
 )
 _GLM = replace(_DEEPSEEK_V3, default_scale=1.0, default_groups=(1, 1), default_dense_layers=1)
 _QWEN3_5 = Family(
-    ("model.language_model.layers.{layer}.mlp.", "model.layers.{layer}.mlp."),
     shared="shared_expert",
     shared_intermediate_key="shared_expert_intermediate_size",
     shared_gate="shared_expert_gate",
 )
 _GPT_OSS = Family(
     routers=("router",),
-    layouts=(_STACKED._replace(is_interleaved=True, is_transposed=True),),
+    layouts=(_fused(*_STACKED_NAMES, is_interleaved=True, is_transposed=True), _PROJECTIONS),
     intermediate_key="intermediate_size",
     activation="swiglu_oai",
     default_limit=7.0,
@@ -115,9 +133,12 @@ FAMILIES = {
     "qwen3_moe": Family(renormalizes_by_default=False, lists_dense_layers=True),
     "qwen3_5_moe": _QWEN3_5,
     "qwen3_5_moe_text": _QWEN3_5,
+    "qwen3_next": replace(_QWEN3_5, renormalizes_by_default=True, lists_dense_layers=True),
     "olmoe": Family(intermediate_key="intermediate_size", renormalizes_by_default=False),
     "deepseek_v3": _DEEPSEEK_V3,
+    "deepseek_v32": _DEEPSEEK_V3,
     "glm4_moe": _GLM,
+    "glm_moe_dsa": replace(_DEEPSEEK_V3, default_groups=(1, 1)),
     "deepseek_v4": Family(
         ("layers.{layer}.ffn.", "model.layers.{layer}.ffn.", "model.layers.{layer}.mlp."),
         layouts=_MIXTRAL.layouts,
@@ -148,10 +169,16 @@ FAMILIES = {
     "gpt_oss": _GPT_OSS,
 }
 
+# Releases of a known architecture under a `model_type` of their own.
+ALIASES = {"kimi_k2": "deepseek_v3", "deepseek_ref": "deepseek_v4"}
+
+# Where a model that also sees keeps what a language model has under "model.".
+TEXT_PREFIXES = ("model.language_model.", "language_model.model.")
+
 # OpenAI's own layout of gpt-oss, whose config has no `model_type`.
 ORIGINAL_GPT_OSS = replace(
     _GPT_OSS,
     prefixes=("block.{layer}.mlp.",),
     routers=("gate",),
-    layouts=(_fused("mlp1", "mlp2")._replace(is_interleaved=True),),
+    layouts=(_fused("mlp1", "mlp2", is_interleaved=True),),
 )

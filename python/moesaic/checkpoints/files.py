@@ -21,15 +21,20 @@ CONFIG_FILE = "config.json"
 _INDEX_FILE = "model.safetensors.index.json"
 _WEIGHTS_FILE = "model.safetensors"
 _ADAPTER_FILE = "adapter_config.json"
+_REPEATS = re.compile(r"(language_model\.){2,}")  # Some releases of transformers add one with each saving.
+_NOT_GGUF = "moesaic does not read GGUF. Load the safetensors model that it was made from, with a format."
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class Checkpoint:
-    def __init__(self, folder_or_hub_id: str | os.PathLike[str], revision: str | None = None) -> None:
+    def __init__(
+        self, folder_or_hub_id: str | os.PathLike[str], revision: str | None = None, **hub_options: Any
+    ) -> None:
+        """`hub_options` are those of `hf_hub_download`."""
         if not isinstance(folder_or_hub_id, str | os.PathLike):
             raise TypeError(f"folder_or_hub_id is {folder_or_hub_id!r}, but must be a string or a path.")
         self.name = os.fspath(folder_or_hub_id)
-        self._source = _find_source(folder_or_hub_id, revision)
+        self._source = _find_source(folder_or_hub_id, revision, hub_options)
         self._open_shards: dict[str, Any] = {}
         if self.has_file(_ADAPTER_FILE):
             raise ValueError(
@@ -52,10 +57,12 @@ class Checkpoint:
     @cached_property
     def shard_names(self) -> dict[str, str]:
         """The file of each tensor."""
-        if self._index is not None:
-            return self._index
-        with self._reading("the names of the tensors", self._listing):
-            return dict.fromkeys(self._shard(self._listing).keys(), self._listing)
+        names = self._index
+        if names is None:
+            with self._reading("the names of the tensors", self._listing):
+                names = dict.fromkeys(self._shard(self._listing).keys(), self._listing)
+        self._stored_keys = {_REPEATS.sub(r"\1", key): key for key in names}
+        return {key: names[stored] for key, stored in self._stored_keys.items()}
 
     def first_present(self, keys: Sequence[str]) -> str | None:
         if "shard_names" not in vars(self) and self._index is None:
@@ -68,7 +75,7 @@ class Checkpoint:
         if self.first_present([key]) is None:
             raise self.missing(key)
         with self._reading(f"the tensor {key}", self.shard_names[key]):
-            tensor: torch.Tensor = self._shard(self.shard_names[key]).get_tensor(key)
+            tensor: torch.Tensor = self._shard(self.shard_names[key]).get_tensor(self._stored_keys[key])
         return tensor
 
     def release(self) -> None:
@@ -139,14 +146,27 @@ class Checkpoint:
         if path := self._find(file_name):
             return path
         if not isinstance(self._source, Path):
+            remedy = _NOT_GGUF if "gguf" in self.name.lower() else "Check the name and the connection."
             raise FileNotFoundError(
-                f"{self.name} is not a folder, and its {file_name} could not be had from the hub. "
-                "Check the name and the connection."
+                f"{self.name} is not a folder, and its {file_name} could not be had from the hub. {remedy}"
             )
+        if gguf := next(self._source.glob("*.gguf"), None):
+            raise FileNotFoundError(f"{self.name} has {gguf.name}, and no {file_name}. {_NOT_GGUF}")
         raise FileNotFoundError(
             f"{self.name} has no {file_name}. A checkpoint needs {CONFIG_FILE} and its safetensors files. "
             "Pickled weights are never read."
         )
+
+
+class Shards(Checkpoint):
+    """The files of one folder that another loader has chosen, with the config that it made."""
+
+    def __init__(self, paths: Sequence[Path], config: dict[str, Any]) -> None:
+        self._source = paths[0].parent
+        self.name, self._open_shards = str(self._source), {}
+        self.config = Fields(config, f"{CONFIG_FILE} of {self.name}")
+        self._listing = "The set of safetensors files"
+        self._index = {key: path.name for path in paths for key in self._shard(path.name).keys()}  # noqa: SIM118
 
 
 @lru_cache(maxsize=1024)  # An index names each shard a thousand times.
@@ -156,7 +176,9 @@ def _stays_inside(name: str) -> bool:
     return bool(path.parts) and name.isprintable() and not path.anchor and ".." not in path.parts
 
 
-def _find_source(folder_or_hub_id: str | os.PathLike[str], revision: str | None) -> "Path | Repository":
+def _find_source(
+    folder_or_hub_id: str | os.PathLike[str], revision: str | None, hub_options: dict[str, Any]
+) -> "Path | Repository":
     """A folder comes before a model of the same name."""
     name = os.fspath(folder_or_hub_id)
     path, revision = Path(name).expanduser(), None if revision is None else as_name("revision", revision)
@@ -167,11 +189,13 @@ def _find_source(folder_or_hub_id: str | os.PathLike[str], revision: str | None)
             )
         return path
     if path.is_file():
-        raise NotADirectoryError(f"{name} is a file. Give the folder that holds {CONFIG_FILE}.")
+        is_gguf = path.suffix.lower() == ".gguf"
+        remedy = _NOT_GGUF if is_gguf else f"Give the folder that holds {CONFIG_FILE}."
+        raise NotADirectoryError(f"{name} is a file. {remedy}")
     if isinstance(folder_or_hub_id, str) and _HUB_NAME.fullmatch(folder_or_hub_id):
         from moesaic.checkpoints.hub import Repository  # Slow to import, and a folder does not need it.
 
-        return Repository(name, revision, CONFIG_FILE)
+        return Repository(name, revision, CONFIG_FILE, hub_options)
     raise FileNotFoundError(
         f"There is no folder {name!r}. Give a checkpoint's folder, or a hub name of the form owner/model."
     )

@@ -8,13 +8,12 @@ from huggingface_hub import errors
 
 
 class Repository:
-    def __init__(self, name: str, revision: str | None, first_file: str) -> None:
-        """The commit is the one that `first_file` comes from."""
-        self.name, self._revision = name, revision
-        self._api = huggingface_hub.HfApi()
-        self.unreached: set[str] = (
-            set()
-        )  # Files that the cache lacks, and that the hub could not be asked for.
+    def __init__(self, name: str, revision: str | None, first_file: str, options: dict[str, Any]) -> None:
+        """The commit is the one that `first_file` comes from. `options` are those of `hf_hub_download`."""
+        self.name, self._revision, self._options = name, revision, options
+        self._api = huggingface_hub.HfApi(token=options.get("token"))
+        # Files that the cache lacks, and that the hub could not be asked for.
+        self.unreached: set[str] = set()
         self._paths: dict[str, Path | None] = {}
         if path := self.download(first_file):
             self._revision = path.parent.name
@@ -27,8 +26,9 @@ class Repository:
 
     def has(self, file_name: str) -> bool:
         """Without downloading it. Offline, only what the cache holds counts."""
-        cached = huggingface_hub.try_to_load_from_cache(self.name, file_name, revision=self._revision)
-        if cached is not None:
+        folder = self._options.get("cache_dir")
+        cached = huggingface_hub.try_to_load_from_cache(self.name, file_name, folder, self._revision)
+        if cached is not None or self._options.get("local_files_only"):
             return isinstance(cached, str)
         try:
             return self._api.file_exists(self.name, file_name, revision=self._revision)
@@ -51,7 +51,9 @@ class Repository:
 
     def _download(self, file_name: str) -> Path | None:
         try:
-            return Path(self._api.hf_hub_download(self.name, file_name, revision=self._revision))
+            return Path(
+                self._api.hf_hub_download(self.name, file_name, revision=self._revision, **self._options)
+            )
         except errors.LocalEntryNotFoundError:
             self.unreached.add(file_name)
         except errors.EntryNotFoundError:

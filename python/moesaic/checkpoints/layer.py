@@ -1,24 +1,54 @@
 """Reads what surrounds a layer's routed experts: the router, shared experts and latent projections."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 
 from moesaic._linear import Linear
 from moesaic._weights import Matrices
 from moesaic.checkpoints.block import HashRouter, Router, SharedExperts
+from moesaic.checkpoints.config import ModelConfig
 from moesaic.checkpoints.convert import as_finite, copy_to
 from moesaic.checkpoints.dense import beside_experts, build_linear, linear_format
 from moesaic.checkpoints.experts import ExpertsReader, cuts, oriented
-from moesaic.checkpoints.families import SHARED_NAMES
+from moesaic.checkpoints.families import MLP_NAMES, TEXT_PREFIXES
+from moesaic.checkpoints.files import Checkpoint
 from moesaic.checkpoints.modules import StoredModule, check_shape, find_key, read_floats, read_module
-from moesaic.checkpoints.share import shared_channels
+from moesaic.checkpoints.share import WHOLE, Split, shared_channels
 
 
 class LayerReader(ExpertsReader):
+    config: ModelConfig
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        config: ModelConfig,
+        layer: int,
+        device: torch.device,
+        *,
+        tp: Split = WHOLE,
+        ep: Split = WHOLE,
+    ) -> None:
+        own = [prefix.format(layer=layer) for prefix in config.family.prefixes]
+        self._prefixes = own + [
+            text + prefix.removeprefix("model.") for text in TEXT_PREFIXES for prefix in own
+        ]
+        self._layer = layer
+        layouts = [layout.under(prefix) for prefix in self._prefixes for layout in config.family.layouts]
+        super().__init__(checkpoint, config.of_layer(layer), layouts, device, tp=tp, ep=ep)
+
+    @cached_property
+    def _prefix(self) -> str:
+        """Of all the layer's keys."""
+        routers = self.config.family.routers
+        found = (p for p in self._prefixes for router in routers if find_key(self._checkpoint, p + router))
+        return next(found, self._prefixes[0])
+
     def router(self, dtype: torch.dtype) -> Router:
         """It is whole on every rank."""
-        config, family = self._config, self._config.family
+        config, family = self.config, self.config.family
         stored = self._module(family.routers, [config.num_experts, config.hidden], family.has_biases)
         dtype = torch.float32 if family.has_fp32_logits or stored.kind == torch.float32 else dtype
         weight = self._copy(stored.place, stored.weights, dtype)
@@ -28,7 +58,7 @@ class LayerReader(ExpertsReader):
         bias = selection_bias = None
         if family.has_biases and stored.bias is not None:
             bias = self._copy(f"The bias of {stored.place}", stored.bias, dtype)
-        if keys := [self.prefix + name for name in family.selection_biases]:
+        if keys := [self._prefix + name for name in family.selection_biases]:
             key = self._checkpoint.first_present(keys) or keys[0]
             values = read_floats(self._checkpoint, key, [config.num_experts])
             selection_bias = self._copy(self._checkpoint.place(key), values, torch.float32)
@@ -38,12 +68,12 @@ class LayerReader(ExpertsReader):
         self, dense_format: str | None, input_format: str | None, dtype: torch.dtype
     ) -> SharedExperts | None:
         """This rank's channels of the shared experts, which are dealt among all ranks, if it gets any."""
-        config, family = self._config, self._config.family
+        config, family = self.config, self.config.family
         if config.shared_intermediate == 0:
             return None
         stored = {
             role: self._module(
-                [f"{family.shared}.{name}" for name in SHARED_NAMES[role]],
+                [f"{family.shared}.{name}" for name in MLP_NAMES[role]],
                 oriented(role, config.shared_intermediate, config.hidden),
             )
             for role in self._roles
@@ -67,10 +97,10 @@ class LayerReader(ExpertsReader):
         self, dense_format: str | None, input_format: str | None, dtype: torch.dtype
     ) -> tuple[Linear, Linear] | None:
         """Both are whole on every rank. The second is linear, so the ranks' parts still add up."""
-        if (latent := self._config.latent) is None:
+        if (latent := self.config.latent) is None:
             return None
-        first = self._module(["fc1_latent_proj"], [latent, self._config.hidden])
-        second = self._module(["fc2_latent_proj"], [self._config.hidden, latent])
+        first = self._module(["fc1_latent_proj"], [latent, self.config.hidden])
+        second = self._module(["fc2_latent_proj"], [self.config.hidden, latent])
         second = second if self._tp.rank == self._ep.rank == 0 else second._replace(bias=None)
         to_latent, from_latent = (
             self._linear(stored, linear_format(stored, dense_format, dtype), input_format)
@@ -83,16 +113,16 @@ class LayerReader(ExpertsReader):
 
     def _module(self, names: Sequence[str], shape: Sequence[int], needs_bias: bool = False) -> StoredModule:
         """Under whichever of its names the checkpoint has."""
-        modules = [self.prefix + name for name in names]
+        modules = [self._prefix + name for name in names]
         module = next((module for module in modules if find_key(self._checkpoint, module)), modules[0])
-        return read_module(self._checkpoint, self._config.scheme, module, shape, needs_bias=needs_bias)
+        return read_module(self._checkpoint, self.config.scheme, module, shape, needs_bias=needs_bias)
 
     def _copy(self, place: str, stored: Matrices, dtype: torch.dtype) -> torch.Tensor:
         values = stored if isinstance(stored, torch.Tensor) else stored.dequantize()
         return as_finite(place, values, self._device, dtype)
 
     def _hash_table(self) -> torch.Tensor:
-        key, config = f"{self.prefix}gate.tid2eid", self._config
+        key, config = f"{self._prefix}gate.tid2eid", self.config
         table, place = self._checkpoint.tensor(key).long(), self._checkpoint.place(key)
         check_shape(place, table.shape, [*table.shape[:1], config.top_k])
         if ((table < 0) | (table >= config.num_experts)).any():

@@ -9,7 +9,7 @@ from moesaic._experts import token_dtype
 from moesaic._native import resolve_device
 from moesaic._plan import plan
 from moesaic.checkpoints.block import MoEBlock
-from moesaic.checkpoints.config import ModelConfig, read_config
+from moesaic.checkpoints.config import ExpertsConfig, ModelConfig, read_config
 from moesaic.checkpoints.dense import check_dense_format
 from moesaic.checkpoints.files import Checkpoint
 from moesaic.checkpoints.inputs import AUTO, choose_input_format
@@ -68,7 +68,7 @@ def load_moe(
     check_dense_format(dense_format)
 
     checkpoint = Checkpoint(folder_or_hub_id, revision)
-    config = read_config(checkpoint)
+    config = read_config(checkpoint).of_layer(layer)
     reader = LayerReader(checkpoint, config, layer, device, tp=tp, ep=ep)
     find_share(config, format, tp=tp, ep=ep)  # What it refuses needs no weights, so none is downloaded.
     format = reader.stored_format() if format is None else format
@@ -83,7 +83,7 @@ def load_moe(
 
 
 def check_runnable(
-    config: ModelConfig, format: str, input_format: str | None, device: torch.device | str
+    config: ExpertsConfig, format: str, input_format: str | None, device: torch.device | str
 ) -> None:
     """Refuses experts that no layer can run. It needs no weights, so it downloads none."""
     plan(

@@ -1,5 +1,6 @@
 """A module's matrices as each convention stores them. Nothing here reads a weight: all are views of files."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,8 +9,10 @@ import torch
 from moesaic._experts import STORED_SCALE_FORMATS
 from moesaic._quantized import FP4_DTYPES, UE8M0_DTYPES, QuantizedTensor
 from moesaic._weights import Matrices
+from moesaic.checkpoints.convert import cut
+from moesaic.checkpoints.families import Part
 from moesaic.checkpoints.files import Checkpoint
-from moesaic.checkpoints.schemes import MODELOPT_FILE, Formats, Scheme
+from moesaic.checkpoints.schemes import MODELOPT_FILE, REQUANTIZE, Formats, Scheme
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -19,10 +22,12 @@ _SCALES = (
     *(".weight_scale", ".weight_scale_inv", ".scale"),
     *("_weight_scale", "_scale_inv", "_scales", "_weight.scales"),
 )
+_STACKED_SCALE = "_scale"  # llm-compressor's. Beside a single matrix, it would be the model's own.
 _GLOBAL_SCALE = (".weight_scale_2", "_weight_scale_2", ".weight_global_scale")
 _INPUT_SCALE = (".input_scale", "_input_scale", ".input_global_scale", ".activation_scale")
 _BIAS = (".bias", "_bias")
-SUFFIXES = (*DATA, *_SCALES, *_GLOBAL_SCALE, *_INPUT_SCALE, *_BIAS)
+_SUFFIXES = (*DATA, *_SCALES, _STACKED_SCALE, *_GLOBAL_SCALE, *_INPUT_SCALE, *_BIAS)
+_SUFFIX = re.compile(f"({'|'.join(map(re.escape, _SUFFIXES))})$")
 _NOT_COMPUTED = (".pre_quant_scale", ".weight_g_idx", ".svdquant_lora_a")
 
 
@@ -39,8 +44,20 @@ class StoredModule(NamedTuple):
         return self.weights.format if isinstance(self.weights, QuantizedTensor) else self.weights.dtype
 
 
+def module_of(key: str) -> str:
+    return _SUFFIX.sub("", key)
+
+
 def find_key(checkpoint: Checkpoint, module: str, suffixes: Sequence[str] = DATA) -> str | None:
     return checkpoint.first_present([module + suffix for suffix in suffixes])
+
+
+def is_quantized(checkpoint: Checkpoint, key: str) -> bool:
+    """Integers without scales, such as a table of tokens, are not."""
+    dtype = checkpoint.tensor(key).dtype
+    if dtype.is_floating_point or dtype == torch.bool:
+        return dtype.itemsize == 1 and dtype != torch.bool
+    return dtype.itemsize == 1 or find_key(checkpoint, module_of(key), _SCALES) is not None
 
 
 def read_module(
@@ -49,42 +66,58 @@ def read_module(
     module: str,
     shape: Sequence[int] | None,
     *,
+    part: Part = Part(),  # noqa: B008
     is_transposed: bool = False,
     needs_bias: bool = False,
 ) -> StoredModule:
-    """`shape` is what the config implies, counting weights, with N before K."""
+    """`shape` is what the config implies, counting weights, with N before K. It is that of all the parts."""
     if (key := find_key(checkpoint, module)) is None:
         raise checkpoint.missing(f"{module}.weight")
     if extra := find_key(checkpoint, module, _NOT_COMPUTED):
         raise ValueError(
-            f"{checkpoint.place(extra)} belongs to a scheme that the layers do not compute. "
-            "Load the model that this one was made from, with a format."
+            f"{checkpoint.place(extra)} belongs to a scheme that the layers do not compute. {REQUANTIZE}."
         )
     place, data = checkpoint.place(key), checkpoint.tensor(key)
     if key.endswith("blocks") and data.dim() == 4:  # Of 16 bytes each, and never transposed.
         data, is_transposed = data.flatten(2), False
     elif data.dim() not in (2, 3):
         raise ValueError(f"{place} has shape {list(data.shape)}, but must hold matrices. Fetch it again.")
+    is_stacked, is_packed = data.dim() == 3, key.endswith("_packed")
+    is_transposed = is_transposed and not is_packed
+    data = data.mT if is_transposed else data
+    scales_key = find_key(checkpoint, module, (*_SCALES, _STACKED_SCALE) if is_stacked else _SCALES)
 
-    weights: Matrices = data.mT if is_transposed else data
+    weights: Matrices = data
     input_format = input_scale = None
-    if data.dtype not in FLOAT_DTYPES:
-        weights, input_format = _quantized(checkpoint, scheme, module, key, data, is_transposed)
-    elif (scales_key := find_key(checkpoint, module, _SCALES)) and not scales_key.endswith(".scale"):
-        raise ValueError(
-            f"{place} is {data.dtype}, but has the scales of a quantised tensor, {scales_key}. "
-            "Save the checkpoint compressed."
-        )
+    reader = _QuantizedReader(checkpoint, scheme, module, key)
+    if data.dtype in FLOAT_DTYPES:
+        if scales_key and not scales_key.endswith(".scale"):
+            raise ValueError(
+                f"{place} is {data.dtype}, but has the scales of a quantised tensor, {scales_key}. "
+                "Save the checkpoint compressed, and FP8 experts without llm-compressor's repack_moe."
+            )
+    elif is_stacked and (is_packed or scales_key == module + _STACKED_SCALE):
+        # llm-compressor quantises gate and up apart, and joins each of their tensors, one after the other.
+        rows = part._replace(is_interleaved=part.is_interleaved and not is_packed).rows(data.shape[1])
+        reader = reader._replace(part=part._replace(is_interleaved=False))
+        weights, input_format = reader.weights(data[:, rows], scales_key, is_transposed=False)
+    else:
+        weights, input_format = reader.weights(data, scales_key, is_transposed=is_transposed)
+
+    whole_shape = (*data.shape[:-1], weights.shape[-1])
     if shape is not None:
-        check_shape(place, weights.shape, shape)
+        check_shape(place, whole_shape, shape)
+    rows = part.rows(whole_shape[-2])
+    if reader.part.num_parts < part.num_parts:
+        weights = cut(place, weights, rows)
     if input_format in STORED_SCALE_FORMATS:
-        input_scale = _matrix_scales(checkpoint, module, _INPUT_SCALE, weights.shape)
+        input_scale = reader.matrix_scales(_INPUT_SCALE, data.shape)
 
     bias = None
     if bias_key := find_key(checkpoint, module, _BIAS):
-        bias = read_floats(checkpoint, bias_key, weights.shape[:-1])
+        bias = read_floats(checkpoint, bias_key, whole_shape[:-1])[..., rows]
     elif needs_bias:
-        raise checkpoint.missing(module + (".bias" if key.endswith(".weight") else "_bias"))
+        raise checkpoint.missing(module + ("_bias" if is_stacked else ".bias"))
     return StoredModule(place, weights, input_format, input_scale, bias)
 
 
@@ -105,36 +138,64 @@ def check_shape(place: str, found: Sequence[int], implied: Sequence[int]) -> Non
         )
 
 
-def _quantized(
-    checkpoint: Checkpoint, scheme: Scheme, module: str, key: str, data: torch.Tensor, is_transposed: bool
-) -> tuple[QuantizedTensor, str | None]:
-    """Also gives the input format."""
-    place = checkpoint.place(key)
-    checkpoint.check_reached(MODELOPT_FILE)
-    if scheme.method is None or data.dtype not in (*FP4_DTYPES, torch.float8_e4m3fn):
-        raise ValueError(
-            f"{place} is {data.dtype}, but {scheme.source} names no scheme that stores that. "
-            "Use the config that came with these weights."
-        )
-    if (scales_key := find_key(checkpoint, module, _SCALES)) is None:
-        raise checkpoint.missing(_usual_scales_key(scheme, module, key))
-    scales = checkpoint.tensor(scales_key)
-    if is_transposed:
-        data, scales = data.mT, scales.mT if scales.dim() == data.dim() else scales
+class _QuantizedReader(NamedTuple):
+    checkpoint: Checkpoint
+    scheme: Scheme
+    module: str
+    key: str  # Of the codes.
+    part: Part = Part()  # Which of the scales to take, where each part has its own.
 
-    formats = _choose_formats(scheme, module, data, scales, checkpoint.place(scales_key))
-    global_scale = None
-    if formats.weights == "nvfp4":
-        global_scale = _matrix_scales(checkpoint, module, _GLOBAL_SCALE, data.shape)
-        if global_scale is None:
-            is_packed = key.endswith("_packed")
-            raise checkpoint.missing(f"{module}.weight_global_scale" if is_packed else f"{scales_key}_2")
-    if formats.weights == "fp8_block" and scales.numel() == data.shape[:-2].numel():
-        scales = scales.reshape(*data.shape[:-2], 1, 1)  # ModelOpt saves a lone block's scale as [].
-    try:
-        return QuantizedTensor(formats.weights, data, scales, global_scale), formats.inputs
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{checkpoint.place(scales_key)} does not fit {key}: {error}") from error
+    def weights(
+        self, data: torch.Tensor, scales_key: str | None, *, is_transposed: bool
+    ) -> tuple[QuantizedTensor, str | None]:
+        """Also gives the input format. `data` has N before K, and the scales are as stored."""
+        checkpoint, scheme, module, key, _ = self
+        checkpoint.check_reached(MODELOPT_FILE)
+        if scheme.method is None or data.dtype not in (*FP4_DTYPES, torch.float8_e4m3fn):
+            scheme.formats_of(module, ())  # The config may know the cause.
+            raise ValueError(
+                f"{checkpoint.place(key)} is {data.dtype}, but {scheme.source} names no scheme that stores "
+                "that. Use the config that came with these weights."
+            )
+        if scales_key is None:
+            raise checkpoint.missing(_usual_scales_key(scheme, module, key))
+        scales = self._own(checkpoint.tensor(scales_key))
+        scales = scales.mT if is_transposed and scales.dim() == data.dim() else scales
+
+        formats = _choose_formats(scheme, module, data, scales, checkpoint.place(scales_key))
+        if is_transposed and scheme.method == "modelopt" and formats.weights.startswith("mx"):
+            raise ValueError(
+                f"{checkpoint.place(key)} has ModelOpt's MX blocks along its outputs, but the layers need "
+                f"them along the inputs. {REQUANTIZE}."
+            )
+        if formats.weights == "fp8_channel" and scales.shape == data.shape[:-2] and data.dim() == 3:
+            scales = scales[:, None].expand(data.shape[:-1])
+        global_scale = None
+        if formats.weights == "nvfp4":
+            global_scale = self.matrix_scales(_GLOBAL_SCALE, data.shape)
+            if global_scale is None:
+                is_packed = key.endswith("_packed")
+                raise checkpoint.missing(f"{module}.weight_global_scale" if is_packed else f"{scales_key}_2")
+        if formats.weights == "fp8_block" and scales.numel() == data.shape[:-2].numel():
+            scales = scales.reshape(*data.shape[:-2], 1, 1)  # ModelOpt saves a lone block's scale as [].
+        try:
+            return QuantizedTensor(formats.weights, data, scales, global_scale), formats.inputs
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{checkpoint.place(scales_key)} does not fit {key}: {error}") from error
+
+    def matrix_scales(self, suffixes: Sequence[str], shape: torch.Size) -> torch.Tensor | None:
+        """One for each matrix, that multiplies on decoding."""
+        if (key := find_key(self.checkpoint, self.module, suffixes)) is None:
+            return None
+        scales = self._own(read_floats(self.checkpoint, key)).float().squeeze()
+        if scales.dim() > 0:
+            check_shape(self.checkpoint.place(key), scales.shape, shape[:-2])
+        # compressed-tensors stores the scale that multiplies on encoding.
+        return (scales.reciprocal() if key.endswith("global_scale") else scales).expand(shape[:-2])
+
+    def _own(self, scales: torch.Tensor) -> torch.Tensor:
+        is_divided = scales.dim() > 1 and scales.shape[1] % self.part.num_parts == 0
+        return scales[:, self.part.rows(scales.shape[1])] if is_divided else scales
 
 
 def _usual_scales_key(scheme: Scheme, module: str, key: str) -> str:
@@ -160,6 +221,8 @@ def _choose_formats(
         }
         count = 1 if scales.numel() == 1 else scales.numel() / max(torch.Size(experts).numel(), 1)
         possible = [format for format, expected in counts.items() if expected == count]
+        if experts and list(scales.shape) == experts:  # ModelOpt takes each expert of a stack for a channel.
+            possible.append("fp8_channel")
     if (formats := scheme.formats_of(module, possible)) is None:
         raise ValueError(
             f"{place} is {scales.dtype} {list(scales.shape)}, beside weights of {data.dtype} "
@@ -167,16 +230,3 @@ def _choose_formats(
             "Use the config that came with these weights."
         )
     return formats
-
-
-def _matrix_scales(
-    checkpoint: Checkpoint, module: str, suffixes: Sequence[str], shape: torch.Size
-) -> torch.Tensor | None:
-    """One for each matrix, that multiplies on decoding."""
-    if (key := find_key(checkpoint, module, suffixes)) is None:
-        return None
-    scales = read_floats(checkpoint, key).float().squeeze()
-    if scales.dim() > 0:
-        check_shape(checkpoint.place(key), scales.shape, shape[:-2])
-    # compressed-tensors stores the scale that multiplies on encoding.
-    return (scales.reciprocal() if key.endswith("global_scale") else scales).expand(shape[:-2])

@@ -2,12 +2,14 @@
 
 A module's tensors say best what format it is in, so the lists of modules that were left out are not read.
 The config rules out what we would misread, settles between formats whose tensors look alike, and alone
-knows what the inputs are rounded to.
+knows what the inputs are rounded to. Settings that cover only some modules are judged when one of those is
+read, so a draft layer or a vision tower in a format that we lack stops nothing.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from moesaic._json import Fields
@@ -15,6 +17,7 @@ from moesaic._quantized import scale_block
 from moesaic.checkpoints.files import Checkpoint
 
 MODELOPT_FILE = "hf_quant_config.json"
+REQUANTIZE = "Load the model that this one was made from, with a format"
 _BLOCK = list(scale_block("fp8_block"))
 
 
@@ -23,34 +26,61 @@ class Formats(NamedTuple):
     inputs: str | None
 
 
+Claim = Formats | ValueError  # What the config says of some modules, or why we cannot read those.
+
+
 @dataclass(frozen=True)
 class Scheme:
     method: str | None  # None in a checkpoint that is not quantised.
     source: str
-    by_name: dict[str, Formats] = field(default_factory=dict)  # A name also covers the modules inside it.
-    by_pattern: Sequence[tuple[re.Pattern[str], Formats]] = ()
-    defaults: Sequence[Formats] = ()
+    by_name: dict[str, Claim] = field(default_factory=dict)  # A name also covers the modules inside it.
+    by_pattern: Sequence[tuple[re.Pattern[str], Claim]] = ()
+    defaults: Sequence[Claim] = ()
+    kept_experts: dict[int, int] = field(default_factory=dict)  # By layer, after pruning.
+
+    def __post_init__(self) -> None:
+        refusals = [claim for claim in self._all_claims if isinstance(claim, ValueError)]
+        if refusals and len(refusals) == len(self._all_claims):  # No weights need be fetched to know.
+            raise refusals[0]
 
     def formats_of(self, module: str, possible: Sequence[str]) -> Formats | None:
         """Of a module whose tensors fit these weight formats, or None if the config allows none of them."""
-        if found := next((formats for formats in self._claims(module) if formats.weights in possible), None):
-            return found
+        for claim in self._claims(module):
+            if isinstance(claim, ValueError):
+                raise ValueError(f"Cannot load {module}: {claim}")
+            if claim.weights in possible:
+                return claim
         # The config may name the module as transformers does, and the file as the model's makers did.
-        others = {*self.by_name.values(), *(formats for _, formats in self.by_pattern)}
+        others = {claim for claim in self._all_claims if isinstance(claim, Formats)}
         for weights in possible:
             if inputs := {formats.inputs for formats in others if formats.weights == weights}:
                 return Formats(weights, inputs.pop() if len(inputs) == 1 else None)
+        if refusal := next((claim for claim in self._all_claims if isinstance(claim, ValueError)), None):
+            raise ValueError(f"Cannot load {module}: {refusal}")
         return None
 
-    def _claims(self, module: str) -> Iterator[Formats]:
+    @cached_property
+    def _all_claims(self) -> list[Claim]:
+        """Each once."""
+        claims = *self.by_name.values(), *(claim for _, claim in self.by_pattern), *self.defaults
+        return list(dict.fromkeys(claims))
+
+    def _claims(self, module: str) -> Iterator[Claim]:
         """The narrowest first."""
         name = module
         while name:
             if name in self.by_name:
                 yield self.by_name[name]
             name = name.rpartition(".")[0]
-        yield from (formats for pattern, formats in self.by_pattern if pattern.match(module))
-        yield from self.defaults
+        yield from (claim for pattern, claim in self.by_pattern if pattern.match(module))
+        yield from sorted(self.defaults, key=lambda claim: isinstance(claim, ValueError))
+
+
+def _claim(read: Callable[[Fields], Formats], fields: Fields) -> Claim:
+    try:
+        return read(fields)
+    except ValueError as error:
+        return error
 
 
 def read_scheme(checkpoint: Checkpoint) -> Scheme:
@@ -73,11 +103,9 @@ def read_scheme(checkpoint: Checkpoint) -> Scheme:
         return _read_fp8(fields, config)
     if method == "mxfp4":
         return _read_mxfp4(fields)
-    raise fields.refusal(
-        "quant_method",
-        "modelopt, compressed-tensors, fp8 or mxfp4. "
-        "Load the model that this one was made from, with a format",
-    )
+    if method == "mxfp8":
+        return Scheme(method, fields.source, defaults=[Formats("mxfp8", "mxfp8")])
+    raise fields.refusal("quant_method", f"modelopt, compressed-tensors, fp8, mxfp8 or mxfp4. {REQUANTIZE}")
 
 
 def _read_mxfp4(fields: Fields) -> Scheme:
@@ -87,9 +115,14 @@ def _read_mxfp4(fields: Fields) -> Scheme:
 _MODELOPT_ALGORITHMS = {
     "nvfp4": Formats("nvfp4", "nvfp4"),
     "w4a16_nvfp4": Formats("nvfp4", None),
+    "mxfp4": Formats("mxfp4", "mxfp4"),
+    "w4a16_mxfp4": Formats("mxfp4", None),
+    "w4a8_mxfp4_fp8": Formats("mxfp4", None),  # No layer takes FP8 inputs with a static scale beside FP4.
     "fp8": Formats("fp8_tensor", "fp8_tensor"),
     "fp8_per_channel_per_token": Formats("fp8_channel", "fp8_channel"),
     "fp8_pb_wo": Formats("fp8_block", None),
+    "fp8_pb_real": Formats("fp8_block", None),
+    "fp8_block_scales": Formats("fp8_block", "fp8_block"),
     "mxfp8": Formats("mxfp8", "mxfp8"),
 }
 
@@ -103,14 +136,14 @@ def _read_modelopt(fields: Fields) -> Scheme:
     return Scheme("modelopt", fields.source, defaults=[_modelopt_formats(fields)])
 
 
-def _modelopt_layers(fields: Fields) -> dict[str, Formats]:
+def _modelopt_layers(fields: Fields) -> dict[str, Claim]:
     layers = fields.section("quantized_layers")
-    return {name: _modelopt_formats(layers.section(name)) for name in layers.values}
+    return {name: _claim(_modelopt_formats, layers.section(name)) for name in layers.values}
 
 
 def _modelopt_formats(fields: Fields, key: str = "quant_algo") -> Formats:
     if (formats := _MODELOPT_ALGORITHMS.get(fields.name(key))) is None:
-        raise fields.refusal(key, f"one of {', '.join(_MODELOPT_ALGORITHMS).upper()}")
+        raise fields.refusal(key, f"one of {', '.join(_MODELOPT_ALGORITHMS).upper()}. {REQUANTIZE}")
     if (size := scale_block(formats.weights)[1]) and fields.size("group_size", default=size) != size:
         raise fields.refusal("group_size", f"{size} for {formats.weights}")
     return formats
@@ -157,17 +190,16 @@ _CT_INPUTS: dict[_Arguments, str] = _MICROSCALED | {
 
 
 def _read_compressed_tensors(fields: Fields) -> Scheme:
-    if fields.section("transform_config").values:
-        raise fields.refusal("transform_config", "empty, since the layers do not rotate their inputs")
+    _check_rotations(fields.section("transform_config").section("config_groups"))
     if (sparsity := fields.section("sparsity_config")).name("format", "dense") != "dense":
-        raise sparsity.refusal("format", "'dense'")
+        raise sparsity.refusal("format", f"'dense', since no layer reads sparse weights. {REQUANTIZE}")
 
     by_name, by_pattern, defaults = {}, [], []
     groups = fields.section("config_groups")
     for group in map(groups.section, groups.values):
         if not group.has("weights"):  # Attention's queries, or the KV cache.
             continue
-        formats = Formats(_ct_format(group, "weights", _CT_WEIGHTS), _ct_inputs(group))
+        formats = _claim(_ct_formats, group)
         for target in group.names("targets") or ["Linear"]:
             if target.startswith("re:"):
                 by_pattern.append((_compile(group, target.removeprefix("re:")), formats))
@@ -175,7 +207,34 @@ def _read_compressed_tensors(fields: Fields) -> Scheme:
                 defaults.append(formats)
             else:
                 by_name[target] = formats
-    return Scheme("compressed-tensors", fields.source, by_name, by_pattern, defaults)
+    kept_experts = _kept_experts(fields.section("moe_sparsity_config"))
+    return Scheme("compressed-tensors", fields.source, by_name, by_pattern, defaults, kept_experts)
+
+
+def _check_rotations(groups: Fields) -> None:
+    """Those that are folded into the weights leave nothing to compute."""
+    for group in map(groups.section, groups.values):
+        for rotation in group.sections("apply"):
+            if rotation.name("location") not in ("weight_input", "weight_output"):
+                raise rotation.refusal(
+                    "location", f"weight_input or weight_output, since no layer rotates online. {REQUANTIZE}"
+                )
+
+
+def _kept_experts(fields: Fields) -> dict[int, int]:
+    if not fields.values:
+        return {}
+    if fields.name("method") != "prune":
+        raise fields.refusal("method", f"'prune', since no layer has constant experts. {REQUANTIZE}")
+    counts: list[object] = fields.optional("num_experts", [])
+    kept = {layer: count for layer, count in enumerate(counts) if type(count) is int and 0 < count < 2**31}
+    if not kept or len(kept) + counts.count(None) < len(counts):
+        raise fields.refusal("num_experts", "a list with a positive integer or null for each layer")
+    return kept
+
+
+def _ct_formats(group: Fields) -> Formats:
+    return Formats(_ct_format(group, "weights", _CT_WEIGHTS), _ct_inputs(group))
 
 
 def _ct_inputs(group: Fields) -> str | None:
@@ -190,7 +249,7 @@ def _ct_inputs(group: Fields) -> str | None:
 def _ct_format(group: Fields, key: str, formats: dict[_Arguments, str]) -> str:
     fields = group.section(key)
     if fields.name("type", "int") != "float":
-        raise fields.refusal("type", "'float'. Load the model that this one was made from, with a format")
+        raise fields.refusal("type", f"'float', since no layer computes in integers. {REQUANTIZE}")
     if not fields.optional("symmetric", True):
         raise fields.refusal("symmetric", "true")
     if fields.optional("block_structure", _BLOCK) != _BLOCK:

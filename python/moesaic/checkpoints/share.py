@@ -8,7 +8,7 @@ import torch
 
 from moesaic._arguments import as_integer, as_name
 from moesaic._quantized import cut_multiple
-from moesaic.checkpoints.config import ModelConfig
+from moesaic.checkpoints.config import ExpertsConfig
 
 
 class Split(NamedTuple):
@@ -54,7 +54,7 @@ def as_split(name: str, value: Any) -> Split:
     return Split(rank, size)
 
 
-def find_share(config: ModelConfig, format: str | None, *, tp: Split = WHOLE, ep: Split = WHOLE) -> Share:
+def find_share(config: ExpertsConfig, format: str | None, *, tp: Split = WHOLE, ep: Split = WHOLE) -> Share:
     """A split that leaves any rank nothing is refused on every rank, so that none goes on to wait for it."""
     if ep.size > config.num_experts:
         raise ValueError(

@@ -14,8 +14,9 @@ from moesaic._plan import supports
 from moesaic.checkpoints.config import ModelConfig, has_experts, read_config, text_fields
 from moesaic.checkpoints.experts import ExpertsReader
 from moesaic.checkpoints.inputs import AUTO, choose_input_format
+from moesaic.checkpoints.layer import LayerReader
 from moesaic.checkpoints.loading import check_runnable
-from moesaic.checkpoints.modules import SUFFIXES, StoredModule, find_key, read_module
+from moesaic.checkpoints.modules import StoredModule, find_key, module_of, read_module
 from moesaic.checkpoints.outline import Outline
 from moesaic.checkpoints.schemes import Scheme, read_scheme
 
@@ -35,7 +36,6 @@ _KINDS = {
 }
 _UNUSED = re.compile(r"(^|\.)(mtp|visual|vision_\w+|audio_\w+)\.")
 _LAYER_IDX = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.")
-_SUFFIX = re.compile(f"({'|'.join(re.escape(suffix) for suffix in SUFFIXES)})$")
 
 
 class Group(NamedTuple):
@@ -94,16 +94,15 @@ class _Survey:
     def items(self) -> Iterator[Item]:
         modules: dict[str, list[torch.Tensor]] = {}
         for key in self._checkpoint.shard_names:
-            modules.setdefault(_SUFFIX.sub("", key), []).append(self._checkpoint.tensor(key))
+            modules.setdefault(module_of(key), []).append(self._checkpoint.tensor(key))
         kinds = {module: self._kind(module) for module in modules}
 
         if (config := self._config) is not None:
             for layer in config.expert_layers:
-                reader = ExpertsReader(self._checkpoint, config, layer, torch.device("cpu"))
-                group, prefix = self._experts_group(reader, config), reader.prefix
-                names = [name for name, kind in kinds.items() if kind == ROUTED and name.startswith(prefix)]
-                num_bytes = sum(tensor.nbytes for name in names for tensor in modules.pop(name))
-                yield Item(group, num_bytes, num_bytes * config.top_k // config.num_experts)
+                reader = LayerReader(self._checkpoint, config, layer, torch.device("cpu"))
+                group = self._experts_group(reader)
+                num_bytes = sum(tensor.nbytes for name in reader.modules for tensor in modules.pop(name))
+                yield Item(group, num_bytes, num_bytes * config.top_k // reader.config.num_experts)
 
         for module, tensors in modules.items():
             kind, num_bytes = kinds[module], sum(tensor.nbytes for tensor in tensors)
@@ -133,12 +132,12 @@ class _Survey:
         is_matrix = key is not None and key != module and self._checkpoint.tensor(key).dim() == 2
         return kind if is_matrix or kind == ROUTED else OTHER
 
-    def _experts_group(self, reader: ExpertsReader, config: ModelConfig) -> Group:
+    def _experts_group(self, reader: ExpertsReader) -> Group:
         name = " and ".join(sorted({_format_name(stored) for stored in reader.all_stored()}))
         try:
             format = reader.stored_format(torch.float16 if name == "fp16" else torch.bfloat16)
             input_format = reader.input_format(AUTO, format, self._gpu)
-            check_runnable(config, format, input_format, self._gpu)
+            check_runnable(reader.config, format, input_format, self._gpu)
         except ValueError as error:
             return Group(ROUTED, name, refusal=str(error))
         return Group(ROUTED, name, input_format, is_ours=True)

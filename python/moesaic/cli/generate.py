@@ -8,7 +8,8 @@ import typer
 from moesaic._native import describe
 from moesaic.checkpoints.inputs import AUTO
 from moesaic.cli.options import DeviceOption, choose_device
-from moesaic.integrations.transformers import from_pretrained, require_transformers
+from moesaic.integrations.transformers import from_pretrained
+from moesaic.integrations.transformers._version import require_transformers
 
 _FORMAT_HELP = (
     "What the experts are converted to, or in a model without any, the linear layers: nvfp4, mxfp4, mxfp8, "

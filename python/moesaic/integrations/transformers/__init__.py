@@ -3,17 +3,15 @@
 transformers takes seconds to import and is optional, so only the modules that are imported late use it.
 """
 
-import importlib.util
 import os
 from typing import Any
 
 import torch
 
+from moesaic.integrations.transformers._config import Config
 from moesaic.integrations.transformers._registration import register_when_imported
 
-__all__ = ["from_pretrained"]
-
-_OLDEST_RELEASE = "5.17"
+__all__ = ["Config", "from_pretrained"]
 
 register_when_imported()
 
@@ -26,6 +24,7 @@ def from_pretrained(
     input_format: str | None = "auto",
     device: torch.device | str | None = None,
     revision: str | None = None,
+    **options: Any,
 ) -> Any:
     """Returns transformers' causal language model, with our expert and linear layers, for inference.
 
@@ -41,28 +40,15 @@ def from_pretrained(
             where the device has tensor cores for it, and otherwise None.
         device: Default: the CPU.
         revision: A branch, tag or commit on the hub. Default: main.
+        options: Those of transformers' `from_pretrained`, such as `device_map`, `attn_implementation`,
+            `dtype` and `token`, and settings that replace those of the model's config.
 
     Raises:
         FileNotFoundError: The folder, the model or one of its files cannot be found.
         ValueError: The checkpoint is damaged, or it or an argument asks for what the layers cannot do.
+        TypeError: One of the `options` would have no effect.
     """
-    require_transformers()
+    config = Config(format, dense_format, input_format)
     from moesaic.integrations.transformers._loading import load_model
 
-    return load_model(name, format, dense_format, input_format, device, revision)
-
-
-def require_transformers() -> None:
-    if importlib.util.find_spec("transformers") is None:
-        found = "it is not installed"
-    else:
-        from transformers import __version__
-
-        if list(map(int, __version__.split(".")[:2])) >= list(map(int, _OLDEST_RELEASE.split("."))):
-            return
-        found = f"this is {__version__}"
-    raise ModuleNotFoundError(
-        f"Whole models need transformers {_OLDEST_RELEASE} or later, but {found}. "
-        f"Run `pip install 'transformers>={_OLDEST_RELEASE}'`.",
-        name="transformers",
-    )
+    return load_model(name, config, device, revision, options)

@@ -5,7 +5,6 @@ A router stays the module that it was, so its weights keep their names and its l
 
 import functools
 import inspect
-import re
 from collections.abc import Container, Iterator
 from typing import Any
 
@@ -16,23 +15,30 @@ from moesaic.checkpoints.config import Routing
 from moesaic.checkpoints.precision import apply_keeping_fp32, without_autocast
 
 ROUTERS = ("gate", "router")
-_SELECTION_BIAS = re.compile(r"\.(e_score_correction_bias|expert_bias|balancing_biases)$")
+_SELECTION_BIASES = ("e_score_correction_bias", "expert_bias", "balancing_biases")
+_RECURRENCE = (".A_log", ".dt_bias", ".D")  # Of Mamba and its kin.
 _NUM_PROBES = 8
+
+
+def routing_state(block: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The tensors that choose a token's experts, by their names in the block."""
+    state = block.state_dict(keep_vars=True)
+    return {key: state[key] for key in state if key.partition(".")[0] in (*ROUTERS, *_SELECTION_BIASES)}
 
 
 def fp32_keys(
     model: Any, experts_names: list[str], stored_in_fp32: Container[object], has_fp32_logits: bool
 ) -> Iterator[str]:
     """Of the model's state, what transformers would narrow and we do not."""
-    yield from (key for key in model.state_dict() if key in stored_in_fp32 and key.endswith(".A_log"))
+    yield from (key for key in model.state_dict() if key in stored_in_fp32 and key.endswith(_RECURRENCE))
     for name in experts_names:
         prefix = name.rpartition(".")[0]
-        block = model.get_submodule(prefix)
-        state = block.state_dict(prefix=f"{prefix}.")
-        router = {key: state[key] for key in state if key.split(".")[prefix.count(".") + 1] in ROUTERS}
-        if has_fp32_logits or any(key in stored_in_fp32 and each.dim() == 2 for key, each in router.items()):
-            yield from (key for key, tensor in router.items() if tensor.is_floating_point())
-        yield from (key for key in state if key in stored_in_fp32 and _SELECTION_BIAS.search(key))
+        state = {f"{prefix}.{key}": each for key, each in routing_state(model.get_submodule(prefix)).items()}
+        biases = [key for key in state if key.endswith(_SELECTION_BIASES)]
+        matrices = [key for key in state if state[key].dim() == 2 and key not in biases]
+        if has_fp32_logits or any(key in stored_in_fp32 for key in matrices):
+            yield from (key for key, tensor in state.items() if tensor.is_floating_point())
+        yield from (key for key in biases if key in stored_in_fp32)
 
 
 def keep_fp32(model: torch.nn.Module) -> None:
@@ -42,15 +48,30 @@ def keep_fp32(model: torch.nn.Module) -> None:
             vars(module)["_apply"] = functools.partial(apply_keeping_fp32, module)
 
 
-def adapt_router(block: torch.nn.Module, routing: Routing | None) -> None:
-    """With `routing`, it chooses by `route` if it can, which is one launch where its own are five or more."""
+def adapt_router(block: torch.nn.Module, routing: Routing | None, is_widened: bool) -> None:
+    """With `routing`, it chooses by `route` if it can, which is one launch where its own are five or more.
+
+    A router `is_widened` if transformers would have had it in 16 bits, and we have it in FP32.
+    """
     router: Any = next((module for name, module in block.named_children() if name in ROUTERS), None)
     if router is not None:
         forward = type(router).forward
         if routing is not None and _matches(router, routing):
             forward = functools.partial(_fused, routing)
-        dtype = next(weight.dtype for weight in router.parameters() if weight.dim() == 2)
+        dtype = next((weight.dtype for weight in router.parameters() if weight.dim() == 2), None)
         router.forward = functools.partial(_exact, forward, router, dtype == torch.float32)
+        if is_widened and routing is None:
+            router.forward = functools.partial(_narrowed, router.forward)
+
+
+def _narrowed(forward: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Once the experts are chosen, a model that we do not know gets the type that it expects."""
+    results = forward(x, *args, **kwargs)
+    if not isinstance(results, tuple):
+        return results
+    return tuple(
+        each.to(x.dtype) if getattr(each, "dtype", None) == torch.float32 else each for each in results
+    )
 
 
 def _exact(forward: Any, router: Any, is_fp32: bool, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -68,12 +89,17 @@ def _matches(router: Any, routing: Routing) -> bool:
         return _agree(_fused(routing, router, x), router.forward(x))
 
 
-def _fused(
-    routing: Routing, router: Any, hidden_states: torch.Tensor
+def _fused(routing: Routing, router: Any, hidden_states: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return _forward(router, routing, router.weight.dtype, hidden_states)
+
+
+def _forward(
+    router: Any, routing: Routing, dtype: torch.dtype, hidden_states: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Pickled models name this function, so it keeps its name and its parameters."""
     rows = hidden_states.reshape(-1, hidden_states.shape[-1])
     logits = torch.nn.functional.linear(
-        rows.to(router.weight.dtype), router.weight, getattr(router, "bias", None)
+        rows.to(dtype), router.weight.to(dtype), getattr(router, "bias", None)
     )
     top_k, renormalize, scoring, num_groups, top_groups, scale = routing
     ids, weights = route(

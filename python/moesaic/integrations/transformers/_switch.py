@@ -2,18 +2,16 @@
 
 import inspect
 import warnings
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch.compiler import is_compiling
 
-from moesaic._activation import Activation
 from moesaic._config import PLAIN_FORMATS
-from moesaic._experts import activate
 from moesaic._moe import MoE
 from moesaic._plan import supports
 from moesaic._watch import Watch
+from moesaic.integrations.transformers._experts import activation_of, halves, sizes_of, why_not_ours
 
 _COPY = "_moesaic_copy"  # In the module's own dictionary, so no child of it, and no part of its state.
 
@@ -82,16 +80,15 @@ def _warn(experts: Any, reason: str | None) -> None:
 
 
 def _pack(experts: Any, top_k: int, earlier: MoE | None) -> MoE | None:
-    activation = _find_activation(experts)
-    if activation is None or (reason := _why_not(experts, activation, top_k)):
-        _warn(experts, "Its activation is none that moesaic has." if activation is None else reason)
+    if reason := _why_not(experts, top_k):
+        _warn(experts, reason)
         return None
     weights = _weights(experts)
     if earlier is not None and _can_hold(earlier, weights["up"]):
         earlier.load_weights(**weights)  # In place, for the graphs that hold it.
         return earlier
     try:
-        return MoE(**weights, activation=activation)
+        return MoE(**weights, activation=activation_of(experts))
     except torch.OutOfMemoryError as error:
         raise torch.OutOfMemoryError(
             'experts_implementation="moesaic" holds the experts twice, and memory ran out. '
@@ -104,18 +101,18 @@ def _can_hold(moe: MoE, up: torch.Tensor) -> bool:
     return held == (*up.shape, PLAIN_FORMATS[up.dtype], up.device)
 
 
-def _why_not(experts: Any, activation: Activation, top_k: int) -> str | None:
+def _why_not(experts: Any, top_k: int) -> str | None:
     down = experts.down_proj
     if down.dtype not in PLAIN_FORMATS:
         return f"Its weights are {down.dtype}. Load the model with dtype=torch.bfloat16."
     if type(down.data) is not torch.Tensor or down.device.type not in ("cpu", "cuda"):
         return "Its weights are not plain tensors on a CPU or a CUDA GPU."
-    if getattr(experts, "has_post_expert_norm", False):
-        return "It normalises each expert's output."
-    num_experts, intermediate, hidden = _weights(experts)["up"].shape
+    if reason := why_not_ours(experts):
+        return reason
+    num_experts, hidden, intermediate = sizes_of(experts)
     sizes = {"hidden": hidden, "intermediate": intermediate, "num_experts": num_experts, "top_k": top_k}
     types = {"format": PLAIN_FORMATS[down.dtype], "dtype": down.dtype}
-    return supports(**sizes, **types, activation=activation, num_tokens=1, gpu=down.device)[1]
+    return supports(**sizes, **types, activation=activation_of(experts), num_tokens=1, gpu=down.device)[1]
 
 
 def _weights(experts: Any) -> dict[str, Any]:
@@ -127,39 +124,5 @@ def _weights(experts: Any) -> dict[str, Any]:
         weights |= {"up_bias": getattr(experts, f"{first}_bias"), "down_bias": experts.down_proj_bias}
     if experts.has_gate:
         for suffix in ("", "_bias") if experts.has_bias else ("",):
-            weights[f"gate{suffix}"], weights[f"up{suffix}"] = _halves(experts, weights[f"up{suffix}"])
+            weights[f"gate{suffix}"], weights[f"up{suffix}"] = halves(experts, weights[f"up{suffix}"])
     return weights
-
-
-def _halves(experts: Any, gate_up: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return gate_up.chunk(2, dim=1) if experts.is_concatenated else (gate_up[:, ::2], gate_up[:, 1::2])
-
-
-def _find_activation(experts: Any) -> Activation | None:
-    """A module's activation is code, so it is tried on values that reach beyond any clamp."""
-    magnitudes = torch.logspace(-2, 4, 24, dtype=torch.float32, device=experts.down_proj.device)
-    values = torch.cat([magnitudes, -magnitudes])
-    probe = torch.cartesian_prod(values, values)
-    gate, up = _halves(experts, probe) if experts.has_gate else (None, probe)
-    try:
-        found = experts._apply_gate(probe.clone()) if experts.has_gate else experts.act_fn(probe.clone())
-    except RuntimeError:  # It has parameters of its own.
-        return None
-    for activation in _candidates(experts):
-        expected = activate(activation, gate, up)
-        if found.shape == expected.shape and torch.allclose(found.float(), expected, rtol=1e-4, atol=1e-5):
-            return activation
-    return None
-
-
-def _candidates(experts: Any) -> Iterator[Activation]:
-    def setting(name: str) -> float | None:
-        value = getattr(experts, name, getattr(experts, f"swiglu_{name}", None))
-        return value if isinstance(value, int | float) else None
-
-    if not experts.has_gate:
-        yield Activation("relu2")
-        return
-    for kind in ("swiglu", "swiglu_step", "geglu", "geglu_tanh"):
-        yield Activation(kind, limit=setting("limit"))
-    yield Activation("swiglu_oai", limit=setting("limit"), alpha=setting("alpha"))

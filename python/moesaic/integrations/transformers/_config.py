@@ -1,0 +1,43 @@
+"""`Config`. It is transformers' `quantization_config`, but defining it imports nothing of theirs."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar
+
+from moesaic._arguments import as_name
+from moesaic._experts import token_dtype
+from moesaic._plan import plan
+from moesaic.checkpoints.dense import check_dense_format
+from moesaic.checkpoints.inputs import AUTO
+from moesaic.integrations.transformers._version import require_transformers
+
+
+@dataclass(frozen=True)
+class Config:
+    """Has transformers' own `from_pretrained` give a 16-bit checkpoint our expert and linear layers.
+
+    Pass it as `quantization_config`. The arguments are those of `moesaic.from_pretrained`.
+    """
+
+    quant_method: ClassVar[str] = "moesaic"
+
+    format: str | None = None
+    dense_format: str | None = None
+    input_format: str | None = "auto"
+
+    def __post_init__(self) -> None:
+        check_dense_format(self.dense_format)
+        if self.format is not None:
+            dtype = token_dtype(as_name("format", self.format))
+            named = None if self.input_format == AUTO else self.input_format
+            sizes: dict[str, Any] = {"in_features": 128, "out_features": 128, "num_tokens": 1}
+            plan(format=self.format, input_format=named, dtype=dtype, gpu="cpu", **sizes)
+        require_transformers()
+        import moesaic.integrations.transformers._quantizer  # noqa: F401  It registers itself.
+
+    def to_dict(self) -> dict[str, Any]:
+        """What transformers prints in the model's config."""
+        return {"quant_method": self.quant_method, **asdict(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()  # This may be another process.

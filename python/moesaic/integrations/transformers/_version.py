@@ -1,0 +1,21 @@
+"""The oldest release of transformers that will do."""
+
+import importlib.util
+
+_OLDEST_RELEASE = "5.17"
+
+
+def require_transformers() -> None:
+    if importlib.util.find_spec("transformers") is None:
+        found = "it is not installed"
+    else:
+        from transformers import __version__
+
+        if list(map(int, __version__.split(".")[:2])) >= list(map(int, _OLDEST_RELEASE.split("."))):
+            return
+        found = f"this is {__version__}"
+    raise ModuleNotFoundError(
+        f"Whole models need transformers {_OLDEST_RELEASE} or later, but {found}. "
+        f"Run `pip install 'transformers>={_OLDEST_RELEASE}'`.",
+        name="transformers",
+    )
