@@ -3,17 +3,11 @@
 import re
 import subprocess
 import sys
-from importlib import metadata
 
 import pytest
 
 from moesaic.integrations import vllm as plugin
-from vllm_engines import assert_generates_like, expert_layers, model_of, running
-
-
-def methods_of_ours(llm):
-    methods = (getattr(module, "quant_method", None) for module in model_of(llm).modules())
-    return [method for method in methods if type(method).__module__.startswith("moesaic")]
+from vllm_engines import assert_generates_like, expert_layers, methods_of_ours, model_of, running
 
 
 def test_the_entry_point_is_idle_without_the_switch():
@@ -71,21 +65,7 @@ def test_what_we_cannot_serve_goes_to_vllm_unless_strict(checkpoint, summaries, 
         pass
 
 
-@pytest.mark.parametrize(
-    ("variable", "value", "reason"),
-    [
-        ("VLLM_BATCH_INVARIANT", "1", "our bits depend on the batch"),
-        ("VLLM_RELOAD_MODE", "direct", "layerwise"),
-    ],
-)
-def test_modes_whose_promise_we_would_break_are_declined(checkpoint, monkeypatch, variable, value, reason):
-    monkeypatch.setenv(variable, value)
-    # It would replace torch's products for the rest of the process.
-    monkeypatch.setattr("vllm.model_executor.determinism.batch_invariant.init_batch_invariance", lambda: None)
-    with pytest.raises(RuntimeError, match=reason), running(checkpoint("qwen3_moe", "bf16")):
-        pass
-
-
+@pytest.mark.usefixtures("cpu_only")
 def test_for_a_quantised_linear_layer_that_we_decline_vllm_seeks_a_kernel(checkpoint, monkeypatch):
     """Its first method was made without one. vLLM's wheel has none for a CPU, and must say so."""
     monkeypatch.setattr("moesaic.integrations.vllm._linear._PROJECTIONS", {"qkv_proj"})
@@ -119,19 +99,6 @@ def test_an_unknown_value_is_refused(monkeypatch, variable):
         plugin.register()
 
 
-def test_another_release_of_vllm_is_left_alone(monkeypatch, summaries):
-    monkeypatch.setattr(metadata, "version", lambda _: "0.36.0")
-    monkeypatch.setenv("MOESAIC_VLLM", "1")
-    plugin.register()
-    assert "vLLM's own kernels serve every layer" in summaries[0]
-
-    for variable, value in [("MOESAIC_VLLM_EXCHANGE", "1"), ("MOESAIC_VLLM", "strict")]:
-        with monkeypatch.context() as patch:
-            patch.setenv(variable, value)
-            with pytest.raises(RuntimeError, match=r"vLLM is 0\.36\.0, but moesaic's plugin is for 0\.35"):
-                plugin.register()
-
-
 def test_settings_are_part_of_the_compile_caches_key(monkeypatch):
     import vllm.envs
 
@@ -140,31 +107,3 @@ def test_settings_are_part_of_the_compile_caches_key(monkeypatch):
     before = vllm.envs.compile_factors()
     monkeypatch.setenv("MOESAIC_VLLM_DENSE_FORMAT", "nvfp4")
     assert vllm.envs.compile_factors() != before
-
-
-@pytest.mark.parametrize(
-    ("gpu", "convention", "expected"),
-    [
-        ("h100", "modelopt:nvfp4", "moesaic: 2 qkv_proj, 2 o_proj, 2 experts: nvfp4 weights, 16-bit inputs"),
-        (
-            "rtx-5090",
-            "modelopt:nvfp4",
-            "moesaic: 2 qkv_proj, 2 o_proj, 2 experts: nvfp4 weights, nvfp4 inputs",
-        ),
-        ("h100", "fp8:fp8_block", "qkv_proj: vLLM's FP8 linear kernels are faster"),
-        ("b200", "modelopt:nvfp4", "qkv_proj: vLLM's kernels use this GPU's tcgen05"),
-    ],
-)
-def test_the_choice_on_each_gpu(checkpoint, summaries, monkeypatch, gpu, convention, expected):
-    """The layers are still the CPU's."""
-    from moesaic.integrations.vllm._engine import Engine
-
-    monkeypatch.setattr(Engine, "gpu", gpu)
-    model = checkpoint("qwen3_moe", convention)
-    is_slower = not expected.startswith("moesaic")
-    if is_slower:
-        with pytest.raises(RuntimeError, match=expected), running(model):
-            pass
-    with running(model, settings={"even_if_slower": str(int(is_slower))}) as llm:
-        assert len(methods_of_ours(llm)) == 6
-    assert is_slower or expected in summaries[0]

@@ -10,6 +10,9 @@ from moesaic._experts import stack_experts
 from vllm_engines import (
     assert_agree,
     assert_generates_like,
+    call_experts,
+    device,
+    errors,
     expert_layers,
     generate,
     model_of,
@@ -23,6 +26,7 @@ MODELS = [
     ("deepseek_v3", "fp8:fp8_block"),
     ("deepseek_v3", "modelopt:nvfp4"),
     ("deepseek_v3", "bf16"),
+    ("qwen3_moe", "modelopt_experts:nvfp4"),
 ]
 
 # With each one's own input format.
@@ -50,6 +54,40 @@ def test_a_model_gives_the_logits_of_transformers(checkpoint, summaries, family,
     assert any("moesaic:" in line and "experts" in line for line in summary.splitlines())
 
 
+@pytest.mark.parametrize("format", ["fp8_channel", "fp8_block"])
+def test_formats_that_modelopt_has_for_linear_layers_alone(checkpoint, summaries, format):
+    model = checkpoint("qwen3", f"modelopt:{format}")
+    with running(model) as llm:
+        assert_generates_like(llm, model)
+    assert f"2 down_proj: {format} weights" in summaries[0]
+
+
+@pytest.mark.parametrize(("family", "format"), [("qwen3_moe", "mxfp4"), ("qwen3", "fp8_channel")])
+def test_a_checkpoint_that_does_not_round_its_inputs(checkpoint, summaries, tmp_path, family, format):
+    def drop_input_format(_, config):
+        config["quantization_config"]["config_groups"]["group_0"]["input_activations"] = None
+
+    model = checkpoint(family, f"compressed:{format}").copy(tmp_path, drop_input_format)
+    with running(model, settings={"input_format": "checkpoint"}) as llm:
+        assert_generates_like(llm, model)
+    assert f"{format} weights, 16-bit inputs" in summaries[0]
+
+
+@pytest.mark.gpu
+def test_our_fp8_experts_between_vllms_linear_layers_are_as_close_as_its_own(checkpoint, summaries):
+    """Both round their inputs, as the checkpoint asks."""
+    model = checkpoint("qwen3_moe", "fp8:fp8_block")
+    medians = []
+    for switch in ("1", "0"):
+        with running(model, switch, {"input_format": "auto", "even_if_slower": "0"}) as llm:
+            tokens, log_probabilities = generate(llm)
+        medians.append(errors(log_probabilities, model.log_probabilities(tokens)).median().item())
+    ours, stock = medians
+    print(f"In the median, logits differ by {ours:.4f} with the plugin, and by {stock:.4f} without.")
+    assert "moesaic serves 2 of" in summaries[0]
+    assert ours <= 1.2 * stock < 0.1
+
+
 def test_experts_in_mxfp4_beside_fp8(checkpoint, summaries, tmp_path):
     model = checkpoint("qwen3_moe", "fp8_experts:mxfp4")
     with running(model) as llm:
@@ -64,10 +102,9 @@ def test_experts_in_mxfp4_beside_fp8(checkpoint, summaries, tmp_path):
 def test_experts_without_a_gate(checkpoint, monkeypatch, convention):
     from vllm.model_executor.layers.fused_moe import config
 
-    # vLLM refuses them on a CPU, where its own kernels lack them.
-    monkeypatch.setattr(
-        config, "current_platform", mock.Mock(wraps=config.current_platform, is_xpu=lambda: True)
-    )
+    if device() == "cpu":  # vLLM 0.35 refuses them there, since its own kernels lack them.
+        platform = mock.Mock(wraps=config.current_platform, is_xpu=lambda: True)
+        monkeypatch.setattr(config, "current_platform", platform)
     model = checkpoint("nemotron_h", convention)
     with running(model) as llm:
         assert_generates_like(llm, model)
@@ -75,7 +112,8 @@ def test_experts_without_a_gate(checkpoint, monkeypatch, convention):
 
 def test_a_model_runs_in_float16(checkpoint):
     model = checkpoint("qwen3_moe", "modelopt:nvfp4")
-    with running(model, dtype="float16") as llm:
+    attention = {"backend": "TRITON_ATTN"} if device() == "cuda" else {}  # Every build has it for float16.
+    with running(model, dtype="float16", attention_config=attention) as llm:
         assert_generates_like(llm, model)
 
 
@@ -84,7 +122,9 @@ def drafted(model, switch):
     with running(model, switch, speculative_config={"method": "mtp", "num_speculative_tokens": 2}) as llm:
         (draft,) = llm.collective_rpc(lambda worker: worker.model_runner.speculator.model)
         logits = []
-        draft.logits_processor.register_forward_hook(lambda _, __, out: logits.append(out.clone()))
+        draft.logits_processor.register_forward_hook(
+            lambda _, __, out: logits.append(out.to("cpu", copy=True))
+        )
         return *generate(llm), torch.cat(logits)
 
 
@@ -102,9 +142,9 @@ def test_multi_token_prediction_gives_the_drafts_of_vllm(checkpoint, summaries, 
     assert "1 experts: nvfp4 weights" in draft_summary
 
 
+@pytest.mark.usefixtures("cpu_only")  # On a GPU, test_vllm_processes.py compiles.
 @pytest.mark.parametrize("convention", ["modelopt:nvfp4", "bf16"])
-def test_a_compiled_model_gives_the_same_logits(checkpoint, monkeypatch, convention):
-    monkeypatch.setenv("VLLM_CPU_CI_ENV", "1")  # The graph is traced whole, and then run without Inductor.
+def test_a_compiled_model_gives_the_same_logits(checkpoint, convention):
     model = checkpoint("qwen3_moe", convention)
     with running(model, enforce_eager=False) as llm:
         assert_generates_like(llm, model)
@@ -115,7 +155,7 @@ def test_a_compiled_model_gives_the_same_logits(checkpoint, monkeypatch, convent
 
 def assert_close(actual, expected):
     """Input scales that are stored as reciprocals lose a bit. Other rounding of the inputs costs 0.03."""
-    assert (actual.float() - expected.float()).norm() <= 2e-3 * expected.float().norm()
+    assert (actual.float().cpu() - expected.float().cpu()).norm() <= 2e-3 * expected.float().norm().item()
 
 
 @pytest.mark.parametrize(("convention", "input_format"), CONVENTIONS.items())
@@ -123,15 +163,16 @@ def test_layers_hold_the_checkpoints_matrices_and_scales(checkpoint, convention,
     """Gate and up have global scales far apart, and so have q and k. Each down has its own input scale."""
     model = checkpoint("qwen3_moe", convention, num_hidden_layers=1)
     has_scales = input_format in ("nvfp4", "fp8_tensor")
-    x = torch.randn(9, 256).bfloat16()
-    weights, ids = torch.randn(9, 4).softmax(-1).topk(2)
+    x = torch.randn(9, 256, device=device()).bfloat16()
+    weights, ids = torch.randn(9, 4, device=device()).softmax(-1).topk(2)
     with running(model, settings={"input_format": "checkpoint"}) as llm:
         qkv = model_of(llm).model.layers[0].self_attn.qkv_proj(x)[0]
-        y = expert_layers(model_of(llm))[0].forward_modular(x, weights, ids.int())
+        y = call_experts(expert_layers(model_of(llm))[0], x, weights, ids.int())
 
     names = [f"model.layers.0.self_attn.{part}_proj" for part in "qkv"]
     scale = model.input_scales[names[0]] if has_scales else None
-    linear = ms.Linear([model.matrices[name] for name in names], input_format=input_format, input_scale=scale)
+    options = {"input_format": input_format, "device": device()}
+    linear = ms.Linear([model.matrices[name] for name in names], input_scale=scale, **options)
     assert_close(qkv, linear(x))
 
     def of_experts(table, part):
@@ -139,5 +180,5 @@ def test_layers_hold_the_checkpoints_matrices_and_scales(checkpoint, convention,
 
     matrices = {part: stack_experts(of_experts(model.matrices, part)) for part in ("gate", "up", "down")}
     scales = [torch.stack(of_experts(model.input_scales, part)) for part in ("up", "down")]
-    moe = ms.MoE(**matrices, input_format=input_format, input_scales=scales if has_scales else None)
+    moe = ms.MoE(**matrices, input_scales=scales if has_scales else None, **options)
     assert_close(y, moe(x, ids, weights))

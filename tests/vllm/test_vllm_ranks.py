@@ -12,6 +12,8 @@ import torch.distributed as dist
 
 from vllm_engines import PROMPT, assert_agree, expert_layers, generate, model_of, running
 
+pytestmark = pytest.mark.usefixtures("cpu_only")
+
 NUM_RANKS = 2
 TIMEOUT = 150  # Seconds.
 TENSOR_PARALLEL = {"tensor_parallel_size": NUM_RANKS}

@@ -4,12 +4,15 @@ import random
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import moesaic as ms
 from vllm_engines import (
     TOLERANCE,
     assert_agree,
     assert_generates_like,
+    call_experts,
+    device,
     errors,
     expert_layers,
     generate,
@@ -35,6 +38,61 @@ def test_only_the_packed_weights_stay(checkpoint):
         assert stored <= sum(map(held_bytes, layers)) <= 1.02 * stored
 
 
+@pytest.mark.parametrize(
+    ("family", "convention", "settings"),
+    [
+        ("qwen3_moe", "modelopt:nvfp4", ROUNDING_INPUTS),
+        ("qwen3_moe", "compressed:fp8_channel", None),
+        ("deepseek_v3", "fp8:fp8_block", None),
+        ("gpt_oss", "gpt_oss", None),  # Its experts are padded.
+        ("qwen3_moe", "bf16", None),
+    ],
+)
+def test_each_layer_frees_a_block_that_fits_the_next(checkpoint, monkeypatch, family, convention, settings):
+    """In sleep mode, memory that is freed in any other size stays taken until the model is loaded."""
+    from moesaic.integrations.vllm._parameters import SourceParameters
+
+    packing, blocks, sizes = SourceParameters.packing, [], {}
+
+    def watched_packing(self, layer, name):
+        assert all(block.expired() for block in blocks)
+        block = max((weight.untyped_storage() for weight in layer.parameters()), key=len)
+        blocks.append(StorageWeakRef(block))
+        sizes[layer] = len(block)
+        return packing(self, layer, name)
+
+    monkeypatch.setattr(SourceParameters, "packing", watched_packing)
+    with running(checkpoint(family, convention), settings=settings):
+        assert len(sizes) > 1
+        assert list(sizes.values()) == [layer.moesaic_packed.nbytes for layer in sizes]
+
+
+def test_experts_keep_fp32_biases(checkpoint, tmp_path):
+    name, model = "model.layers.0.mlp.experts", checkpoint("gpt_oss", "gpt_oss")
+    gate_up_bias, down_bias = torch.randn(4, 320), torch.randn(4, 256)
+    biases = {f"{name}.gate_up_proj_bias": gate_up_bias, f"{name}.down_proj_bias": down_bias}
+    x, (weights, ids) = torch.randn(9, 256).bfloat16(), torch.randn(9, 4).softmax(-1).topk(2)
+    with running(model.copy(tmp_path, lambda tensors, _: tensors.update(biases))) as llm:
+        y = call_experts(expert_layers(model_of(llm))[0], x, weights, ids.int())
+
+    def with_biases_in(dtype):
+        gate_up, down = (model.decoded[f"{name}.{part}_proj"].mT for part in ("gate_up", "down"))
+        moe = ms.MoE(
+            gate=ms.quantize(gate_up[:, ::2], "mxfp4"),
+            up=ms.quantize(gate_up[:, 1::2], "mxfp4"),
+            down=ms.quantize(down, "mxfp4"),
+            gate_bias=gate_up_bias[:, ::2].to(dtype),
+            up_bias=gate_up_bias[:, 1::2].to(dtype),
+            down_bias=down_bias.to(dtype),
+            activation="swiglu_oai",
+            device=device(),
+        )
+        return moe(*(tensor.to(device()) for tensor in (x, ids, weights))).cpu()
+
+    assert torch.equal(y, with_biases_in(torch.float32))
+    assert not torch.equal(y, with_biases_in(torch.bfloat16))
+
+
 def test_16_bit_linear_weights_are_not_copied(checkpoint):
     with running(checkpoint("qwen3_moe", "bf16")) as llm:
         layer = model_of(llm).model.layers[0].self_attn.qkv_proj
@@ -57,14 +115,14 @@ def test_permuted_experts_give_the_permuted_answer(checkpoint, family, conventio
         for layer in expert_layers(model_of(llm)):
             num_experts = layer.local_num_experts
             weights, ids = torch.randn(16, num_experts).softmax(-1).topk(2)
-            before = layer.forward_modular(x, weights, ids)
+            before = call_experts(layer, x, weights, ids)
 
             old_ids = torch.tensor([*random.Random(0).sample(range(1, num_experts), num_experts - 1), 0])
             for rows in layer.get_expert_weights():
                 rows.copy_(rows[old_ids])
 
-            assert torch.equal(layer.forward_modular(x, weights, old_ids.argsort()[ids]), before)
-            assert errors(layer.forward_modular(x, weights, ids), before).median() > 0.5
+            assert torch.equal(call_experts(layer, x, weights, old_ids.argsort()[ids]), before)
+            assert errors(call_experts(layer, x, weights, ids), before).median() > 0.5
 
 
 def test_experts_permuted_with_their_router_leave_the_logits_alone(checkpoint):
@@ -86,9 +144,9 @@ def test_padding_rows_are_zero(checkpoint):
     x, ids = torch.randn(3, 256).bfloat16(), torch.tensor([[0, 3], [-1, -1], [1, -1]], dtype=torch.int32)
     with running(checkpoint("qwen3_moe", "modelopt:nvfp4"), settings=ROUNDING_INPUTS) as llm:
         layer = expert_layers(model_of(llm))[0]
-        clean = layer.forward_modular(x, torch.ones(3, 2), ids)
+        clean = call_experts(layer, x, torch.ones(3, 2), ids)
         x[1] = torch.nan
-        assert torch.equal(layer.forward_modular(x, torch.ones(3, 2), ids), clean)
+        assert torch.equal(call_experts(layer, x, torch.ones(3, 2), ids), clean)
     assert [bool(row.any()) for row in clean] == [True, False, True]
 
 
@@ -100,6 +158,7 @@ def test_padding_rows_are_zero(checkpoint):
         ("qwen3_moe", "fp8:fp8_block", None),
         ("qwen3_moe", "modelopt:fp8_tensor", ROUNDING_INPUTS),
         ("qwen3_moe", "bf16", None),
+        ("qwen3_moe", "bf16", {"layers": "linear"}),  # Nothing is released, so vLLM may reload directly.
     ],
 )
 def test_a_reload_is_in_place_and_like_a_fresh_start(checkpoint, family, convention, settings):

@@ -14,19 +14,32 @@ NUM_NEW_TOKENS = 4
 # The relative error of logits. Two layers in BF16 leave about 0.01, with vLLM's own kernels as with ours.
 TOLERANCE = 0.02
 
-_OPTIONS = {
-    "worker_cls": "torch_worker.TorchWorker",
-    "skip_tokenizer_init": True,
-    "enforce_eager": True,
-    "max_model_len": 64,
-    "max_num_seqs": 2,
-    "max_num_batched_tokens": 64,
-    "max_logprobs": VOCABULARY,
-    "kv_cache_memory_bytes": 1 << 25,
-    "enable_prefix_caching": False,
-    "compilation_config": {"custom_ops": ["none"]},
-    "kernel_config": {"enable_jit_warmup": False},
-}
+# With these, every device serves the layers that the CPU does, and computes the same.
+_SETTINGS = {"input_format": "none", "even_if_slower": "1"}
+
+
+def device():
+    """Asks nothing of CUDA, which would spoil it for a forked engine."""
+    return os.environ["VLLM_TARGET_DEVICE"]
+
+
+def engine_options(**changes):
+    options = {
+        "skip_tokenizer_init": True,
+        "enforce_eager": True,
+        "max_model_len": 64,
+        "max_num_seqs": 2,
+        "max_num_batched_tokens": 64,
+        "max_logprobs": VOCABULARY,
+        "kv_cache_memory_bytes": 1 << 25,
+        "enable_prefix_caching": False,
+        "kernel_config": {"enable_jit_warmup": False},
+    }
+    if device() == "cpu":
+        options |= {"worker_cls": "torch_worker.TorchWorker", "compilation_config": {"custom_ops": ["none"]}}
+    else:
+        options["gpu_memory_utilization"] = 0.02  # Only what must be free, since the cache's size is given.
+    return options | changes
 
 
 @contextlib.contextmanager
@@ -36,7 +49,8 @@ def running(checkpoint, switch="strict", settings=None, **options):
     from vllm.distributed import cleanup_dist_env_and_memory
     from vllm.model_executor.models import registry
 
-    variables = {f"MOESAIC_VLLM_{name.upper()}": value for name, value in (settings or {}).items()}
+    settings = _SETTINGS | (settings or {})
+    variables = {f"MOESAIC_VLLM_{name.upper()}": value for name, value in settings.items()}
     with (
         mock.patch.dict(os.environ, variables, MOESAIC_VLLM=switch),  # vLLM sets variables of its own too.
         # These two would take nine tenths of the time: importing vLLM afresh, and walking all its objects.
@@ -48,7 +62,7 @@ def running(checkpoint, switch="strict", settings=None, **options):
         contextlib.ExitStack() as stack,
     ):
         stack.callback(cleanup_dist_env_and_memory)
-        llm = LLM(str(checkpoint.folder), **_OPTIONS | options)
+        llm = LLM(str(checkpoint.folder), **engine_options(**options))
         stack.callback(llm.llm_engine.engine_core.shutdown)
         yield llm
 
@@ -65,17 +79,33 @@ def expert_layers(model):
     ]
 
 
-def generate(llm, prompt=PROMPT, num_new_tokens=NUM_NEW_TOKENS):
-    """All the tokens, and for each but the first, the log-probabilities that it was drawn from."""
+def methods_of_ours(llm):
+    methods = (getattr(module, "quant_method", None) for module in model_of(llm).modules())
+    return [method for method in methods if type(method).__module__.startswith("moesaic")]
+
+
+def call_experts(layer, x, weights, ids):
+    """The arguments and the answer are on the CPU."""
+    return layer.forward_modular(*(tensor.to(device()) for tensor in (x, weights, ids))).to("cpu", copy=True)
+
+
+def generate_batch(llm, prompts, num_new_tokens=NUM_NEW_TOKENS):
+    """For each prompt: all its tokens, and the log-probabilities that each but the first was drawn from."""
     from vllm import SamplingParams
 
     greedy = SamplingParams(
         temperature=0, max_tokens=num_new_tokens, logprobs=VOCABULARY, prompt_logprobs=VOCABULARY
     )
-    (result,) = llm.generate({"prompt_token_ids": prompt}, greedy, use_tqdm=False)
-    steps = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
-    rows = [[step[token].logprob for token in range(VOCABULARY)] for step in steps]
-    return [*prompt, *result.outputs[0].token_ids], torch.tensor(rows)
+    answers = []
+    for result in llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], greedy, use_tqdm=False):
+        steps = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
+        rows = [[step[token].logprob for token in range(VOCABULARY)] for step in steps]
+        answers.append(([*result.prompt_token_ids, *result.outputs[0].token_ids], torch.tensor(rows)))
+    return answers
+
+
+def generate(llm, prompt=PROMPT, num_new_tokens=NUM_NEW_TOKENS):
+    return generate_batch(llm, [prompt], num_new_tokens)[0]
 
 
 def errors(actual, expected):

@@ -26,6 +26,7 @@ _COMMON = {
 }
 _QWEN = {"num_key_value_heads": 4, "head_dim": 64, "num_experts": 4, "moe_intermediate_size": 256}
 _FAMILIES = {
+    "qwen3": {"num_key_value_heads": 4, "head_dim": 64, "intermediate_size": 256},  # It has no experts.
     "qwen3_moe": _QWEN,
     "qwen3_5_moe_text": _QWEN
     | {
@@ -95,7 +96,7 @@ class Checkpoint:
     def log_probabilities(self, tokens):
         """Of each token but the first."""
         with torch.no_grad():
-            return self.reference(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1)
+            return self.reference(torch.tensor([tokens[:-1]])).logits[0].float().log_softmax(-1)
 
     def copy(self, folder, edit):
         """`edit` changes the stored tensors and the config in place. The reference stays as it is."""
@@ -122,7 +123,8 @@ def write(folder, family, convention, *, seed=0, **changes):
     values = {key: _random(key, old) for key, old in load_file(folder / "model.safetensors").items()}
     if family == "qwen3_5_moe_text":
         values |= _draft_layer(values)
-    _route_without_ties(values)
+    if family != "qwen3":
+        _route_without_ties(values)
 
     producer, _, format = convention.partition(":")
     stored, decoded, matrices, input_scales = {}, {}, {}, {}
@@ -215,6 +217,10 @@ def _modelopt_tensors(q, input_scale):
     tensors = {"weight": q.data, "weight_scale": q.scales}
     if q.format == "nvfp4":
         tensors["weight_scale_2"] = q.global_scale
+    if q.format == "fp8_channel":
+        tensors["weight_scale"] = q.scales.flatten()
+    if q.format == "fp8_block":
+        tensors["weight_scale"] = q.scales[:, None, :, None]
     if q.format in ("nvfp4", "fp8_tensor"):
         tensors["input_scale"] = input_scale
     return tensors
@@ -253,7 +259,13 @@ def _quantization_config(producer, format, values):
     if producer == "gpt_oss":
         return {"quant_method": "mxfp4"}
     if producer.startswith("modelopt"):
-        algorithm = {"nvfp4": "NVFP4", "fp8_tensor": "FP8", "mxfp8": "MXFP8"}[format]
+        algorithm = {
+            "nvfp4": "NVFP4",
+            "mxfp8": "MXFP8",
+            "fp8_tensor": "FP8",
+            "fp8_channel": "FP8_PER_CHANNEL_PER_TOKEN",
+            "fp8_block": "FP8_PB_WO",
+        }[format]
         return {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ignored}
     if producer == "compressed":
         return {"quant_method": "compressed-tensors", "ignore": ignored, **_compressed_group(format)}

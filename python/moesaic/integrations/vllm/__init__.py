@@ -3,24 +3,32 @@
 import logging
 from importlib import metadata
 
+from moesaic.integrations.vllm._releases import TESTED_RELEASES, what_has_changed
 from moesaic.integrations.vllm._settings import Settings
 
 __all__ = ["register"]
 
-# The plugin stands on parts of vLLM that are no public interface, and a change there may go unnoticed.
-_VLLM_SERIES = "0.35"
+_logger = logging.getLogger("vllm.moesaic")
 
 
 def register() -> None:
     """The entry point. vLLM calls it in each of its processes."""
     if (settings := Settings.from_environment()) is None:
         return
-    if (version := metadata.version("vllm")).split(".")[:2] != _VLLM_SERIES.split("."):
-        problem = f"vLLM is {version}, but moesaic's plugin is for {_VLLM_SERIES}"
+    version, tested = metadata.version("vllm"), " or ".join(TESTED_RELEASES)
+    if (change := what_has_changed()) is not None:
+        problem = f"vLLM {version} lacks what moesaic's plugin relies on: {change}. Install vLLM {tested}"
         if not settings.may_be_ignored:
-            raise RuntimeError(f"{problem}. Install that, or unset MOESAIC_VLLM.")
-        logging.getLogger("vllm.moesaic").warning("%s, so vLLM's own kernels serve every layer.", problem)
+            raise RuntimeError(f"{problem}, or unset MOESAIC_VLLM.")
+        _logger.warning("%s. Until then, vLLM's own kernels serve every layer.", problem)
         return
+    if ".".join(version.split(".")[:2]) not in TESTED_RELEASES:
+        _logger.warning(
+            "moesaic's plugin is untested with vLLM %s, but finds what it relies on. "
+            "If the engine fails, install vLLM %s, or unset MOESAIC_VLLM.",
+            version,
+            tested,
+        )
 
     from moesaic.integrations.vllm._hooks import install
 

@@ -21,7 +21,7 @@ from moesaic.integrations.vllm._settings import Settings
 _LOADERS = ("DefaultModelLoader", "DummyModelLoader", "RunaiModelStreamerLoader")
 
 # Most of vllm.models is fused by hand around particular kernels. These reach a layer through its method only.
-_PLAIN_MODELS = ("vllm.model_executor.models.", "vllm.models.qwen3_5.")
+_PLAIN_MODELS = ("vllm.model_executor.models.", "vllm.models.nemotron_h.", "vllm.models.qwen3_5.")
 _MODELS = {
     "linear": _PLAIN_MODELS,
     "experts": (*_PLAIN_MODELS, "vllm.models.deepseek_v32.", "vllm.models.deepseek_v4."),
@@ -96,6 +96,10 @@ class Engine:
         flag = "moe" if kind == "experts" else "linear"
         backend = getattr(config.kernel_config, f"{flag}_backend")
         online = getattr(config.quant_config, "online_quantization_config", None)
+        # Otherwise vLLM only prefers it, and _hooks.py has the model reload layer by layer.
+        needs_direct_reload = direct_reload_enabled() and (
+            vllm.envs.VLLM_RELOAD_MODE == "direct" or config.weight_transfer_config is not None
+        )
         objections = {
             f"the model runs in {dtype}, but tokens must be bfloat16 or float16": dtype not in PLAIN_FORMATS,
             f"--{flag}-backend asks for {backend}": backend != "auto",
@@ -107,7 +111,7 @@ class Engine:
             "elastic expert parallelism is on": parallel.enable_elastic_ep,
             "fault tolerance is on": parallel.enable_fault_tolerance,
             "direct reloading needs the tensors that we release. Set VLLM_RELOAD_MODE=layerwise": (
-                direct_reload_enabled()
+                needs_direct_reload
             ),
         }
         return next((reason for reason, holds in objections.items() if holds), None)

@@ -10,6 +10,7 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import pad_tp_shard_to_weight_blocks
 
 from moesaic._activation import Activation, as_activation
+from moesaic._config import MoeConfig
 from moesaic._experts import STORED_SCALE_FORMATS
 from moesaic._moe import MoE
 from moesaic._plan import supports
@@ -81,7 +82,7 @@ class ExpertsMethod(FusedMoEMethodBase):
         self.formats = Formats(scheme.format, engine.input_format(scheme), uses_exchange=uses_exchange)
         self.weight_dtype = getattr(source, "weight_dtype", "")  # gpt-oss's loader asks.
         self._engine, self._source, self._scheme = engine, source, scheme
-        self._parameters = SourceParameters(engine.has_dummy_weights)
+        self._parameters = SourceParameters(scheme, engine.has_dummy_weights)
         self._experts: MoE | None = None
 
     @property
@@ -99,8 +100,11 @@ class ExpertsMethod(FusedMoEMethodBase):
         return FusedMoEQuantConfig.make()
 
     def create_weights(self, layer: Any, **arguments: Any) -> None:
-        with self._parameters.creating(layer):
+        with self._parameters.creating(layer, self._config(layer)):
             self._source.create_weights(layer=layer, **arguments)
+            if self.moe.has_bias:  # The source's are in 16 bits, whatever the checkpoint holds.
+                for bias in (layer.w13_bias, layer.w2_bias):
+                    bias.data = bias.data.float()
         # A reload counts what it has written, and would end early where gate and up write the same place.
         if (scales := getattr(layer, "w13_input_scale", None)) is not None and scales.dim() == 1:
             scales.weight_loader_numel = self.moe.w13_num_shards * len(scales)
@@ -141,12 +145,26 @@ class ExpertsMethod(FusedMoEMethodBase):
             shared_experts_input=shared_experts_input,
         )
 
-    def _build(self, layer: Any) -> MoE:
+    def _config(self, layer: Any) -> MoeConfig:
         if (activation := _activation(layer)) is None:
             raise ValueError("The model has changed its activation to one that we lack.")
+        moe = self.moe
+        return MoeConfig(
+            self.formats.format,
+            self.formats.input_format,
+            moe.hidden_dim,
+            moe.intermediate_size_per_partition,
+            moe.num_local_experts,
+            activation,
+            has_gate_bias=moe.has_bias and moe.is_act_and_mul,
+            has_up_bias=moe.has_bias,
+            has_down_bias=moe.has_bias,
+        )
+
+    def _build(self, layer: Any) -> MoE:
         experts = MoE(
             **self._weights(layer),
-            activation=activation,
+            activation=self._config(layer).activation,
             input_format=self.formats.input_format,
             expert_map=layer.expert_map,
         )

@@ -1,4 +1,4 @@
-"""Where we step into vLLM: the loading of a model, and each layer's choice of a method.
+"""Where we step into vLLM: the loading of a model, each layer's choice of a method, and the way of reloading.
 
 vLLM's registries cannot do this. Its lists of expert kernels are closed, its linear kernels see the scales
 only once they are merged, and a checkpoint in BF16 has no quantisation config to replace.
@@ -17,6 +17,7 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 from vllm.model_executor.layers.quantization.base_config import resolve_quant_method
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 from vllm.model_executor.model_loader import BaseModelLoader
+from vllm.model_executor.model_loader.reload import direct
 
 import moesaic
 from moesaic.integrations.vllm import _experts, _linear
@@ -43,6 +44,7 @@ def install() -> None:
             _wrap(loader, "load_model", _load_model)
     _wrap(RoutedExperts, "_get_quant_method", _experts_method)
     _wrap(LinearBase, "__init__", _init_linear)
+    _wrap(direct, "record_checkpoint_layout", _record_checkpoint_layout)
 
     # vLLM keys its compile cache on these, and sends them to Ray's workers. Otherwise a graph that was
     # compiled with our layers could be loaded without them, or for other formats.
@@ -51,7 +53,7 @@ def install() -> None:
     vllm.envs.environment_variables["MOESAIC_VERSION"] = lambda: moesaic.__version__
 
 
-def _wrap(owner: type, name: str, hook: Callable[..., Any]) -> None:
+def _wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
     stock = getattr(owner, name)
 
     @functools.wraps(stock)
@@ -80,6 +82,15 @@ def _load_model(
     return model
 
 
+def _record_checkpoint_layout(stock: Callable[[Any], None], model: Any) -> None:
+    """With this record, a reload would write to tensors that we release. Without, it goes layer by layer."""
+    methods = (getattr(layer, "quant_method", None) for layer in model.modules())
+    if not any(
+        isinstance(method, _experts.ExpertsMethod | _linear.MoesaicLinearMethod) for method in methods
+    ):
+        stock(model)
+
+
 def _experts_method(stock: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
     choose = functools.partial(stock, layer, *args, **kwargs)
     if (loading := _loading.get()) is None:
@@ -91,7 +102,7 @@ def _experts_method(stock: Callable[..., Any], layer: Any, *args: Any, **kwargs:
             return choose()
 
     if (reason := _early_objection(engine, "experts", layer)) is None:
-        reason = _experts.can_implement(engine, layer, new_source())[1]
+        reason = _objection(_experts.can_implement, engine, layer, new_source())
     if reason is not None:
         summary.decline(layer.layer_name, reason, is_wanted=engine.settings.layers != "linear")
         return choose()
@@ -122,7 +133,7 @@ def _init_linear(stock: Callable[..., None], layer: Any, *args: Any, **kwargs: A
             not is_plain or bool(engine.settings.dense_format)
         )
         if (objection := _early_objection(engine, "linear", layer)) is None:
-            objection = _linear.can_implement(engine, layer, source)[1]
+            objection = _objection(_linear.can_implement, engine, layer, source)
         if objection is None:
             layer.quant_method = _linear.new_method(engine, layer, source)
             return summary.accept(layer.prefix, layer.quant_method.formats)
@@ -133,10 +144,18 @@ def _init_linear(stock: Callable[..., None], layer: Any, *args: Any, **kwargs: A
     return None
 
 
+def _objection(check: Callable[..., tuple[bool, str | None]], *args: Any) -> str | None:
+    """A check changes nothing, so vLLM can still serve a layer for which a release has dropped a field."""
+    try:
+        return check(*args)[1]
+    except AttributeError as error:
+        return f"this release of vLLM lacks what we rely on: {error}"
+
+
 def _objection_to_kind(engine: Engine, kind: str) -> str | None:
     if engine.settings.layers not in ("all", kind):
         return f"MOESAIC_VLLM_LAYERS is {engine.settings.layers}"
-    return engine.is_supported(kind)[1]
+    return _objection(engine.is_supported, kind)
 
 
 def _early_objection(engine: Engine, kind: str, layer: Any) -> str | None:

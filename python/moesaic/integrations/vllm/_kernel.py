@@ -78,7 +78,7 @@ class MoesaicExperts(modular_kernel.FusedMoEExpertsModular):
         return packed.shape[0], x.shape[0], intermediate, x.shape[1], topk_ids.shape[1]
 
     def workspace_shapes(self, num_tokens: int, _: int, hidden: int, *__: Any) -> tuple[tuple[int, ...], ...]:
-        """Only the output. The layer's own workspace grows in the run by which vLLM measures its memory."""
+        """Only the output. The layer's own workspace shows in the run by which vLLM measures its memory."""
         return (0,), (0,), (num_tokens, hidden)
 
     def apply(

@@ -12,6 +12,7 @@ from vllm.model_executor.layers.linear import (
 )
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 
+from moesaic._config import LinearConfig
 from moesaic._experts import STORED_SCALE_FORMATS
 from moesaic._linear import Linear
 from moesaic._plan import supports
@@ -34,6 +35,7 @@ _LAYER_CLASSES = {
     *("RowParallelLinear", "ReplicatedLinear"),
 }
 _ENCODERS = ("visual", "vision", "audio", "encoder", "projector")
+_WHOLE_MATRIX_SCALES = ("nvfp4", "fp8_tensor")  # In these formats, fused matrices stay apart.
 
 
 def is_projection(layer: Any, is_plain: bool) -> bool:
@@ -52,18 +54,18 @@ def can_implement(engine: Engine, layer: Any, source: Any) -> tuple[bool, str | 
     if (scheme := linear_scheme(source, layer, engine.model_config.hf_config)) is None:
         return False, f"we lack the format that {source_name(source, layer)} loads here"
     formats, part_sizes = _formats(engine, scheme), layer.output_partition_sizes
-    in_features = getattr(layer, "input_size_per_partition", layer.input_size)
+    out_features, in_features = _shape(layer)
     if scheme.format == "fp8_block" and any(size % FP8_BLOCK for size in part_sizes[:-1]):
         return False, f"its parts have {part_sizes} rows, which splits blocks of {FP8_BLOCK}"
     if engine.generation and not formats.is_converted:
-        slower = _why_slower(engine, layer, scheme, (sum(part_sizes), in_features))
+        slower = _why_slower(layer, scheme)
         if slower and (reason := engine.slower(slower)):
             return False, reason
     return supports(
         format=formats.format,
         input_format=formats.input_format,
         in_features=in_features,
-        out_features=sum(part_sizes),
+        out_features=out_features,
         num_tokens=engine.config.scheduler_config.max_num_batched_tokens,
         dtype=layer.params_dtype,
         gpu=engine.gpu,
@@ -86,11 +88,14 @@ class MoesaicLinearMethod(LinearMethodBase):
     def __init__(self, engine: Engine, source: Any, scheme: Scheme) -> None:
         self.formats = _formats(engine, scheme)
         self._source, self._scheme = source, scheme
-        self._parameters = SourceParameters(engine.has_dummy_weights)
+        self._parameters = SourceParameters(scheme, engine.has_dummy_weights)
         self._linear: Linear | None = None
 
     def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
-        with self._parameters.creating(layer), skip_checkpoint_backend_selection():
+        formats, (out_features, in_features) = self.formats, _shape(layer)
+        num_parts = len(layer.output_partition_sizes) if formats.format in _WHOLE_MATRIX_SCALES else 1
+        config = LinearConfig(formats.format, formats.input_format, in_features, out_features, num_parts)
+        with self._parameters.creating(layer, config), skip_checkpoint_backend_selection():
             self._source.create_weights(layer, *args, **kwargs)
         layer.requires_unquantized_input = True  # Or a fused norm would round the tokens in vLLM's way.
 
@@ -112,8 +117,7 @@ class MoesaicLinearMethod(LinearMethodBase):
         return y if bias is None else y + bias  # Each call says whether there is one, so none is packed.
 
     def _parts(self, layer: Any) -> list[Matrices]:
-        """Fused matrices stay apart where each has a scale for all of it."""
-        if self.formats.format in ("nvfp4", "fp8_tensor"):
+        if self.formats.format in _WHOLE_MATRIX_SCALES:
             bounds = itertools.pairwise(itertools.accumulate(layer.output_partition_sizes, initial=0))
             parts = [
                 self._scheme.matrices(layer, rows=slice(*rows), part=slice(idx, idx + 1))
@@ -156,14 +160,17 @@ def _formats(engine: Engine, scheme: Scheme) -> Formats:
     return Formats(scheme.format, engine.input_format(scheme))
 
 
-def _why_slower(engine: Engine, layer: Any, scheme: Scheme, shape: tuple[int, int]) -> str | None:
+def _shape(layer: Any) -> tuple[int, int]:
+    """Of this rank's weights."""
+    return sum(layer.output_partition_sizes), getattr(layer, "input_size_per_partition", layer.input_size)
+
+
+def _why_slower(layer: Any, scheme: Scheme) -> str | None:
     """On a GPU. The figures behind it are in docs/performance.md."""
     if scheme.format.startswith("fp8"):
         return "vLLM's FP8 linear kernels are faster in all but the smallest batches"
     if not scheme.is_plain:
         return None
-    if layer.has_bias or get_skinny_gemm_plan(*shape) is not None:
+    if layer.has_bias or get_skinny_gemm_plan(*_shape(layer)) is not None:
         return "vLLM has a better kernel for this 16-bit layer"
-    if engine.config.compilation_config.pass_config.fuse_gemm_comms:
-        return "vLLM fuses its own product with the ranks' communication"
     return None

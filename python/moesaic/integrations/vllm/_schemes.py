@@ -49,6 +49,11 @@ class Scheme(NamedTuple):
     def is_plain(self) -> bool:
         return self.format in PLAIN_FORMATS.values()
 
+    def knows(self, name: str) -> bool:
+        """Whether we read a parameter, or may do without it, as 16-bit inputs do without input scales."""
+        known = self.data, self.scales, self.global_scale, "bias", "input_scale", "input_global_scale"
+        return name.removeprefix("w13_").removeprefix("w2_") in known
+
     def matrices(
         self, layer: Any, prefix: str = "", rows: slice = slice(None), part: slice = slice(None)
     ) -> Matrices:
@@ -100,7 +105,8 @@ _MODELOPT_LINEAR = {
     (keys.kNvfp4Static, keys.kNvfp4Dynamic): _MODELOPT_NVFP4,
     (keys.kNvfp4Static, None): _MODELOPT_NVFP4._replace(input_format=None, input_scale=None),
     (keys.kFp8StaticTensorSym, keys.kFp8StaticTensorSym): _STATIC_FP8,
-    (keys.kFp8StaticTokenSym, keys.kFp8DynamicTokenSym): Scheme("fp8_channel", "fp8_channel"),
+    (keys.kFp8StaticChannelSym, keys.kFp8DynamicTokenSym): Scheme("fp8_channel", "fp8_channel"),
+    (keys.kFp8StaticTokenSym, keys.kFp8DynamicTokenSym): Scheme("fp8_channel", "fp8_channel"),  # In 0.35.
     (keys.kFp8Static128BlockSym, keys.kFp8Dynamic128Sym): Scheme("fp8_block", "fp8_block"),
     (keys.kMxfp8Static, keys.kMxfp8Dynamic): _MXFP8,
 }
@@ -126,7 +132,7 @@ def experts_scheme(source: Any, layer: Any, hf_config: Any) -> Scheme | None:
             return _MXFP8
         case "CompressedTensorsW4A4Nvfp4MoEMethod":
             return _nvfp4(_COMPRESSED_NVFP4, source.use_a16 or source.per_token_activation)
-        case "CompressedTensorsW4A4Mxfp4MoEMethod":
+        case "CompressedTensorsW4A4Mxfp4MoEMethod" | "PackedMxfp4MoEMethod":
             return _compressed_mx("mxfp4", layer, first_down)
         case "CompressedTensorsW8A8Mxfp8MoEMethod":
             return _compressed_mx("mxfp8", layer, first_down)
