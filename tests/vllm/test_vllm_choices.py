@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+import moesaic as ms
+from moesaic._graphs import _is_safe
 from moesaic.integrations import vllm as plugin
 from vllm_engines import assert_generates_like, expert_layers, methods_of_ours, model_of, running
 
@@ -43,6 +45,13 @@ def test_one_kind_of_layer_can_be_chosen(checkpoint, summaries, layers, num_ours
         assert len(methods_of_ours(llm)) == num_ours
         assert_generates_like(llm, model)
     assert f"MOESAIC_VLLM_LAYERS is {layers}" in summaries[0]
+
+
+@pytest.mark.parametrize(("layers", "is_served"), [("linear", True), ("experts", False)])
+def test_our_kernels_overlap_in_the_graphs_of_a_model_that_we_serve(checkpoint, layers, is_served):
+    ms.allow_overlap_in_graphs(False)
+    with running(checkpoint("qwen3", "bf16"), settings={"layers": layers}):
+        assert _is_safe(capturing_stream=1) == is_served
 
 
 DECLINED = [

@@ -77,6 +77,9 @@ def _load_model(
         _loading.reset(token)
     if not engine.is_draft:
         summary.check_settings_took_effect()
+    if summary.has_layers_of_ours:
+        # vLLM captures on streams of its own, as it starts, when no graph that it has dropped is running.
+        moesaic.allow_overlap_in_graphs()
     if is_global_first_rank():
         _logger.info("%s: %s", type(model).__name__, summary)
     return model

@@ -25,6 +25,10 @@ class Summary:
         self._ours: dict[Formats, list[str]] = defaultdict(list)
         self._theirs: dict[str, list[str]] = defaultdict(list)  # By reason.
 
+    @property
+    def has_layers_of_ours(self) -> bool:
+        return bool(self._ours)
+
     def accept(self, name: str, formats: Formats) -> None:
         self._ours[formats].append(name)
 
