@@ -101,6 +101,15 @@ def test_decay_rates_and_rotary_frequencies_stay_in_fp32(tmp_path):
     assert model(input_ids()).logits.dtype == torch.bfloat16
 
 
+def test_a_quantised_linear_layer_keeps_its_fp32_bias(tmp_path):
+    """The product cancels the part of the bias that BF16 holds."""
+    folder, key = save(family("glm4_moe"), tmp_path), "model.layers.0.self_attn.v_proj"
+    changes = {f"{key}.weight": -torch.eye(HIDDEN), f"{key}.bias": torch.full([HIDDEN], 1 + 2**-12)}
+    edit_tensors(folder, lambda tensors: tensors.update(changes))
+    linear = ms.from_pretrained(folder, dense_format="mxfp8").get_submodule(key)
+    assert linear(torch.ones(1, HIDDEN).bfloat16()).unique().item() == 2**-12
+
+
 def test_a_shared_experts_gate_stays_in_fp32(tmp_path):
     folder, x = save(family("qwen3_5_moe_text"), tmp_path), tokens()
     block = ms.load_moe(folder, layer=1)

@@ -48,6 +48,28 @@ def test_inspect_counts_a_tied_head_once_and_reads_it_whole(moesaic, tmp_path):
     assert found["dense MLPs"]["bytes_per_token"] == 2 * 3 * 96 * 64 * 2
 
 
+@pytest.mark.parametrize("name", ["qwen3_moe", "mellum", "llama"])
+@pytest.mark.parametrize("formats", [{}, {"format": "nvfp4"}, {"format": "mxfp8", "dense_format": "mxfp4"}])
+def test_inspect_gives_the_memory_that_loading_takes(name, formats, moesaic, tmp_path, device):
+    """The matrices are large enough to need little padding. Only transformers knows Mellum's experts."""
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 128, "vocab_size": 256}
+    sizes |= {"moe_intermediate_size": 256, "num_experts": 4} if name != "llama" else {}
+    folder = save(family(name, **sizes, num_hidden_layers=1, tie_word_embeddings=True), tmp_path)
+    flags = [word for key, value in formats.items() for word in (f"--{key.replace('_', '-')}", value)]
+    memory = json.loads(moesaic("inspect", folder, *flags, "--gpu", device, "--json", "-").out)["memory"]
+    tensors = {each.data_ptr(): each.nbytes for each in ms.from_pretrained(folder, **formats).parameters()}
+    assert memory["loaded_bytes"] == pytest.approx(sum(tensors.values()), rel=0.03)
+    assert memory["loaded_bytes"] < memory["peak_bytes"] < memory["capacity_bytes"]
+    assert memory["fits"] is True
+
+
+def test_inspect_says_whether_a_format_makes_the_model_fit(moesaic, monkeypatch, folder):
+    monkeypatch.setitem(sys.modules["moesaic.cli.inspect"]._GIGABYTES, "h100", 500e-6)
+    assert "do not fit in 500.0 kB" in moesaic("inspect", folder, "--gpu", "H100").out
+    assert "They fit in 500.0 kB" in moesaic("inspect", folder, "--gpu", "h100", "--format", "nvfp4").out
+    assert "int4" in moesaic("inspect", folder, "--format", "int4").err
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """Its tokens are the numbers from 0 to 31, and its chat template puts 30 and 31 around a message."""

@@ -112,6 +112,14 @@ def has_experts(config: Fields) -> bool:
     return any(fields.values.get(key) for key in _NUM_EXPERTS_KEYS)
 
 
+def count_layers(config: Fields) -> int:
+    """Those beyond are for speculative decoding."""
+    fields = text_fields(config)
+    if (family := find_family(config)) is not None:
+        return _find_expert_layers(fields, family)[0]
+    return fields.size("num_hidden_layers", default=MAX_LAYERS)
+
+
 def find_family(config: Fields) -> Family | None:
     """That of the language model, in a model that also sees."""
     if not config.has("model_type") and config.has("experts_per_token") and config.has("swiglu_limit"):

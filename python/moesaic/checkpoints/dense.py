@@ -1,10 +1,14 @@
 """A linear layer from a stored module."""
 
+from typing import Any, NamedTuple
+
 import torch
 
+from moesaic._arguments import as_name
 from moesaic._config import PLAIN_FORMATS
-from moesaic._experts import STORED_SCALE_FORMATS
+from moesaic._experts import PLAIN_DTYPES, STORED_SCALE_FORMATS, token_dtype
 from moesaic._linear import Linear
+from moesaic._plan import plan
 from moesaic._quantized import QUANTIZED_FORMATS, QuantizedTensor, cut_multiple
 from moesaic.checkpoints.convert import EVERYTHING, convert, copy_to
 from moesaic.checkpoints.inputs import AUTO, choose_input_format
@@ -24,6 +28,31 @@ def linear_format(stored: StoredModule, dense_format: str | None, dtype: torch.d
     if isinstance(stored.weights, QuantizedTensor):
         return stored.weights.format
     return dense_format or PLAIN_FORMATS[dtype]
+
+
+class Conversion(NamedTuple):
+    """What a whole model's layers become. The fields are the arguments of `from_pretrained`."""
+
+    format: str | None = None
+    dense_format: str | None = None
+    input_format: str | None = AUTO
+
+    def check(self) -> None:
+        check_dense_format(self.dense_format)
+        if self.format is not None:
+            dtype = token_dtype(as_name("format", self.format))
+            named = None if self.input_format == AUTO else self.input_format
+            sizes: dict[str, Any] = {"in_features": 128, "out_features": 128, "num_tokens": 1}
+            plan(format=self.format, input_format=named, dtype=dtype, gpu="cpu", **sizes)
+
+    def of_linear(self, stored: StoredModule, dtype: torch.dtype, is_covered: bool) -> tuple[str, str | None]:
+        """The formats of its weights and inputs. Without experts, `format` covers all but the head."""
+        format = linear_format(stored, self.dense_format, dtype)
+        if not is_covered:
+            return format, beside_experts(stored, self.input_format)
+        if self.format is not None:
+            format = (self.format in PLAIN_DTYPES and self.dense_format) or self.format
+        return format, self.input_format
 
 
 def beside_experts(stored: StoredModule, input_format: str | None) -> str | None:

@@ -92,12 +92,22 @@ class ExpertsReader:
                 f"The experts of {self._checkpoint.name} compute {self.config.activation}, but only plain "
                 "SwiGLU can be measured from a checkpoint. Give its sizes with --shape instead."
             )
+        if self.config.scheme.kept_experts:
+            raise ValueError(
+                f"The layers of {self._checkpoint.name} differ in their numbers of experts, so they cannot "
+                "be measured from the checkpoint. Give one's sizes with --shape instead."
+            )
         share = self._share(format)
         return ExpertWeights(*(self._stacked(role, format, share, lambda: None) for role in self._roles))
 
     @property
     def num_matrices(self) -> int:
         return len(self._roles) * len(self._expert_ids)
+
+    @property
+    def num_weights(self) -> int:
+        """Of whole matrices."""
+        return self.num_matrices * self.config.expert_hidden * self.config.intermediate
 
     @property
     def _roles(self) -> tuple[str, ...]:

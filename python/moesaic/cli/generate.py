@@ -18,6 +18,8 @@ _FORMAT_HELP = (
 _DENSE_HELP = "What the linear layers that are left in 16 bits are quantised to."
 _INPUT_HELP = "What each GEMM's input is rounded to: a format, none, or auto for the checkpoint's own."
 
+FormatOption = Annotated[str | None, typer.Option("--format", metavar="FORMAT", help=_FORMAT_HELP)]
+DenseFormatOption = Annotated[str | None, typer.Option("--dense-format", metavar="FORMAT", help=_DENSE_HELP)]
 RevisionOption = Annotated[
     str | None, typer.Option("--revision", metavar="REV", help="A branch, tag or commit on the hub.")
 ]
@@ -26,10 +28,8 @@ RevisionOption = Annotated[
 def generate(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A checkpoint's folder, or its hub name.")],
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="A message, or the text to continue.")],
-    format: Annotated[str | None, typer.Option("--format", metavar="FORMAT", help=_FORMAT_HELP)] = None,
-    dense_format: Annotated[
-        str | None, typer.Option("--dense-format", metavar="FORMAT", help=_DENSE_HELP)
-    ] = None,
+    format: FormatOption = None,
+    dense_format: DenseFormatOption = None,
     input_format: Annotated[str, typer.Option("--input-format", metavar="FORMAT", help=_INPUT_HELP)] = AUTO,
     max_tokens: Annotated[
         int, typer.Option("--max-tokens", metavar="N", min=1, help="The most tokens to generate.")

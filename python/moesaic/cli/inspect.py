@@ -1,23 +1,31 @@
 """`moesaic inspect`."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any
 
+import torch
 import typer
 from rich.console import Console
 
 from moesaic import __version__
 from moesaic._native import DeviceSpec, lib, why_no_gpu
 from moesaic._plan import name_or_index
+from moesaic.bench.memory import available_host_bytes
+from moesaic.checkpoints.dense import Conversion
+from moesaic.checkpoints.experts import ExpertsReader
 from moesaic.checkpoints.outline import Outline
-from moesaic.checkpoints.survey import Group, Size, survey
-from moesaic.cli.generate import RevisionOption
+from moesaic.checkpoints.survey import Footprint, Group, Size, footprint, survey
+from moesaic.cli.generate import DenseFormatOption, FormatOption, RevisionOption
 from moesaic.cli.options import JsonOption
 from moesaic.cli.output import check_writable, publish
+from moesaic.integrations.transformers._version import require_transformers
 
 JSON_VERSION = 1  # Rises when a field is removed or changes its meaning.
 _GPU_HELP = "A GPU's name, as for plan, or cpu, cuda or cuda:N. Default: this machine's GPU, or else its CPU."
 _HEADINGS = ("layers", "format", "inputs", "runs in", "stored", "per token", "share")
 _NUM_TEXT_COLUMNS = 4
+# As their makers give them. Each card has a few per cent more, of which its driver takes some.
+_GIGABYTES = {"h100": 80, "h200": 141, "b200": 180, "rtx-pro-6000": 96, "rtx-5090": 32, "dgx-spark": 128}
 
 
 def inspect(
@@ -25,8 +33,10 @@ def inspect(
     gpu: Annotated[str | None, typer.Option("--gpu", "--device", metavar="GPU", help=_GPU_HELP)] = None,
     json_path: JsonOption = None,
     revision: RevisionOption = None,
+    format: FormatOption = None,
+    dense_format: DenseFormatOption = None,
 ) -> None:
-    """Show each kind of layer's format, its bytes read per token, and whether it can run.
+    """Show each kind of layer's format and bytes per token, and whether the model can run and fits.
 
     No weights are read or downloaded.
     """
@@ -37,7 +47,10 @@ def inspect(
         device = DeviceSpec(*lib.device_spec(name_or_index(gpu)))
     except RuntimeError as error:
         raise ValueError(f"--gpu is {gpu}, which cannot be used: {error}") from error
-    sizes = survey(Outline(model, revision), gpu)
+    (conversion := Conversion(format, dense_format)).check()
+    sizes = survey(Outline(model, revision), gpu, conversion, _experts_by_transformers)
+    weights, capacity = footprint(sizes), _capacity(gpu)
+    fits = None if capacity is None else weights.peak_bytes <= capacity
 
     def to_json() -> dict[str, Any]:
         return {
@@ -45,12 +58,48 @@ def inspect(
             "model": model,
             "device": device._asdict(),
             "versions": {"moesaic": __version__},
-            "layers": [group._asdict() | vars(size) for group, size in sizes.items()],
+            "layers": [
+                group._asdict() | {"stored_bytes": size.stored_bytes, "bytes_per_token": size.bytes_per_token}
+                for group, size in sizes.items()
+            ],
+            "memory": weights._asdict() | {"capacity_bytes": capacity, "fits": fits},
         }
 
-    publish(json_path, to_json, lambda console: _print_layers(console, f"{model} on {device.name}", sizes))
+    def show(console: Console) -> None:
+        _print_layers(console, f"{model} on {device.name}", sizes)
+        console.print(_verdict(weights, capacity))
+
+    publish(json_path, to_json, show)
     if refusal := next((group.refusal for group in sizes if group.refusal), None):
-        raise RuntimeError(f"Some layers cannot run as they are stored. {refusal}")
+        raise RuntimeError(f"Some layers cannot run. {refusal}")
+
+
+def _experts_by_transformers(checkpoint: Outline) -> Sequence[ExpertsReader]:
+    require_transformers()
+    from moesaic.integrations.transformers._loading import expert_readers
+
+    return expert_readers(checkpoint)
+
+
+def _capacity(gpu: str) -> int | None:
+    if isinstance(which := name_or_index(gpu), str):
+        return gigabytes * 10**9 if (gigabytes := _GIGABYTES.get(which.lower())) else None
+    return (
+        available_host_bytes()
+        if gpu.startswith("cpu")
+        else torch.cuda.get_device_properties(which).total_memory
+    )
+
+
+def _verdict(weights: Footprint, capacity: int | None) -> str:
+    loaded, peak = map(_bytes_text, weights)
+    text = f"Loaded, the weights take {loaded}, and {peak} on the way."
+    if capacity is None:
+        return text
+    if weights.peak_bytes > capacity:
+        return f"{text} They do not fit in {_bytes_text(capacity)}."
+    spare = _bytes_text(capacity - weights.loaded_bytes)
+    return f"{text} They fit in {_bytes_text(capacity)}, and leave {spare}."
 
 
 def _print_layers(console: Console, title: str, sizes: dict[Group, Size]) -> None:

@@ -3,11 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
-from moesaic._arguments import as_name
-from moesaic._experts import token_dtype
-from moesaic._plan import plan
-from moesaic.checkpoints.dense import check_dense_format
-from moesaic.checkpoints.inputs import AUTO
+from moesaic.checkpoints.dense import Conversion
 from moesaic.integrations.transformers._version import require_transformers
 
 
@@ -25,12 +21,7 @@ class Config:
     input_format: str | None = "auto"
 
     def __post_init__(self) -> None:
-        check_dense_format(self.dense_format)
-        if self.format is not None:
-            dtype = token_dtype(as_name("format", self.format))
-            named = None if self.input_format == AUTO else self.input_format
-            sizes: dict[str, Any] = {"in_features": 128, "out_features": 128, "num_tokens": 1}
-            plan(format=self.format, input_format=named, dtype=dtype, gpu="cpu", **sizes)
+        conversion_of(self).check()
         require_transformers()
         import moesaic.integrations.transformers._quantizer  # noqa: F401  It registers itself.
 
@@ -41,3 +32,7 @@ class Config:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.__post_init__()  # This may be another process.
+
+
+def conversion_of(config: Config) -> Conversion:
+    return Conversion(config.format, config.dense_format, config.input_format)

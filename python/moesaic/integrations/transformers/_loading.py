@@ -16,10 +16,11 @@ from moesaic._config import PLAIN_FORMATS, dtype_name
 from moesaic._experts import PLAIN_DTYPES
 from moesaic._native import resolve_device
 from moesaic.checkpoints.config import text_fields
+from moesaic.checkpoints.dense import Conversion
 from moesaic.checkpoints.experts import ExpertsReader
 from moesaic.checkpoints.files import Checkpoint
 from moesaic.checkpoints.schemes import read_scheme
-from moesaic.integrations.transformers._config import Config
+from moesaic.integrations.transformers._config import Config, conversion_of
 from moesaic.integrations.transformers._quantizer import Prepared
 from moesaic.integrations.transformers._replacement import Replacement
 from moesaic.integrations.transformers._skeleton import build_skeleton, generation_config, model_config
@@ -58,7 +59,7 @@ def load_model(
     dtype = _model_dtype(checkpoint, choices.format, next(iter(asked_dtype), None))
     _check_settings(checkpoint, options)
     skeleton = build_skeleton(checkpoint, model_config(checkpoint, options), dtype)
-    replacement = Replacement(skeleton, checkpoint, choices, dtype, device)
+    replacement = Replacement(skeleton, checkpoint, conversion_of(choices), dtype, device)
     with _no_progress_bar():
         model, report = type(skeleton).from_pretrained(
             None,
@@ -78,7 +79,7 @@ def load_model(
 def expert_readers(checkpoint: Checkpoint) -> list[ExpertsReader]:
     """Of any model that `from_pretrained` takes. No weight is read."""
     skeleton = build_skeleton(checkpoint, model_config(checkpoint), torch.bfloat16)
-    return Replacement(skeleton, checkpoint, Config(), torch.bfloat16).expert_readers()
+    return Replacement(skeleton, checkpoint, Conversion(), torch.bfloat16).expert_readers()
 
 
 def _take(options: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:

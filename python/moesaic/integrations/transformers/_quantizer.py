@@ -13,7 +13,7 @@ from moesaic._config import PLAIN_FORMATS
 from moesaic._experts import PLAIN_DTYPES
 from moesaic.checkpoints.files import Shards
 from moesaic.checkpoints.modules import is_quantized
-from moesaic.integrations.transformers._config import Config
+from moesaic.integrations.transformers._config import Config, conversion_of
 from moesaic.integrations.transformers._replacement import Replacement
 
 
@@ -59,7 +59,7 @@ class Quantizer(HfQuantizer):
         if self._replacement is None:
             with torch.device("cpu"):  # transformers has made meta the default.
                 checkpoint = _open(model.config, kwargs.get("checkpoint_files"))
-                choices = self.quantization_config
+                choices = conversion_of(self.quantization_config)
                 self._replacement = Replacement(model, checkpoint, choices, dtype, keeps_towers=True)
         self._replacement.take_out(model)
 

@@ -15,14 +15,13 @@ from moesaic._linear import Linear
 from moesaic._plan import supports
 from moesaic.checkpoints.config import ExpertsConfig, find_family, read_routing
 from moesaic.checkpoints.convert import as_finite, bytes_per_weight, copy_to
-from moesaic.checkpoints.dense import beside_experts, build_linear, linear_format
+from moesaic.checkpoints.dense import Conversion, build_linear
 from moesaic.checkpoints.experts import ExpertsReader
 from moesaic.checkpoints.files import Checkpoint
 from moesaic.checkpoints.loading import check_runnable
 from moesaic.checkpoints.modules import StoredModule, check_shape, is_quantized, module_of, read_module
 from moesaic.checkpoints.progress import progress_bar
 from moesaic.checkpoints.schemes import read_scheme
-from moesaic.integrations.transformers._config import Config
 from moesaic.integrations.transformers._experts import (
     activation_of,
     is_experts,
@@ -47,7 +46,7 @@ class Replacement:
         self,
         model: Any,
         checkpoint: Checkpoint,
-        choices: Config,
+        choices: Conversion,
         dtype: torch.dtype,
         device: torch.device | None = None,
         *,
@@ -118,9 +117,8 @@ class Replacement:
         """The one element that marks a layer's place counts for about all that the layer will take."""
         if (name := self._places.get(tensor)) is None:
             return tensor.element_size()
-        if (config := self._experts.get(name)) is not None:
-            num_weights = self._reader(name, _CPU).num_matrices * config.expert_hidden * config.intermediate
-            return num_weights * bytes_per_weight(self._experts_format(name))
+        if name in self._experts:
+            return self._reader(name, _CPU).num_weights * bytes_per_weight(self._experts_format(name))
         stored = self._stored_linear(name)
         return stored.weights.shape.numel() * bytes_per_weight(self._linear_formats(name, stored)[0])
 
@@ -232,14 +230,8 @@ class Replacement:
         return read_module(self._checkpoint, self._scheme, self._stored_as[name], shape)
 
     def _linear_formats(self, name: str, stored: StoredModule) -> tuple[str, str | None]:
-        """Of the weights and of the inputs."""
-        choices = self._choices
-        format = linear_format(stored, choices.dense_format, self._dtype)
-        if self._experts or name == self._head:
-            return format, beside_experts(stored, choices.input_format)
-        if choices.format is not None:  # Without experts, it is meant for these.
-            format = (choices.format in PLAIN_DTYPES and choices.dense_format) or choices.format
-        return format, choices.input_format
+        is_covered = not self._experts and name != self._head
+        return self._choices.of_linear(stored, self._dtype, is_covered)
 
     def _linear(self, name: str, module: Any, device: torch.device) -> Linear:
         if name in self._stored_as:
