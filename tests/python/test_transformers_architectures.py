@@ -9,11 +9,14 @@ import moesaic as ms
 from architectures import model_types, tiny
 from cases import MAX_ERROR
 from moesaic._reference import relative_l2
-from tiny_models import input_ids, skip_if_it_cannot_run, typical_error
+from tiny_models import HIDDEN, IS_OLDER, input_ids, skip_if_it_cannot_run, typical_error
 
 MODEL_TYPES = model_types()
 REFUSED = {
-    **dict.fromkeys(("dbrx", "jetmoe", "llama4_text"), "lacks transformers' common interface"),
+    **dict.fromkeys(
+        ("dbrx", "jetmoe", *(("aria_text", "longcat_flash") if IS_OLDER else ())),
+        "lacks transformers' common interface",
+    ),
     **dict.fromkeys(("inkling2_text", "inkling2_loop_text"), "activation is none that moesaic has"),
     "ergo": "normalises each expert's output",
 }
@@ -61,6 +64,12 @@ def test_it_gives_its_own_output_or_is_refused(model_type, tmp_path):
     logits = model(input_ids(), use_cache=False).logits
     assert typical_error(logits, original(input_ids(), use_cache=False).logits) < MAX_LOGITS_ERROR
     assert calls
+    if model_type == "llama4_text":  # Its own experts take other arguments.
+        x = torch.randn(2, 9, HIDDEN).bfloat16()
+        ours, own = (each.model.layers[0].feed_forward for each in (model, original))
+        own.router.bfloat16().register_forward_pre_hook(lambda _, args: args[0].bfloat16())
+        assert relative_l2(ours(x)[0], own(x.float())[0]) < 1e-2  # The inputs are rounded once more.
+        return
     for name, (x, ids, weights, y) in calls.items():  # They may be too small a part of the logits to show.
         assert (
             relative_l2(y, original.get_submodule(name)(x.float(), ids.long(), weights.float())) < MAX_ERROR

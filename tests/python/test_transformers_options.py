@@ -16,6 +16,7 @@ from architectures import enliven, small_settings
 from local_hub import NAME, serve
 from tiny_models import (
     HIDDEN,
+    IS_OLDER,
     assert_same_logits,
     edit_json,
     edit_tensors,
@@ -162,9 +163,12 @@ VISION |= {"num_heads": 2, "num_attention_heads": 2, "deepstack_visual_indexes":
         ("minimax_m3_vl", {}),
         ("step3p7", {"sliding_window": 8, "mlp_layer_types": ["dense", "sparse"]}),
         ("gemma4", {}),
+        ("llama4", {}),
     ],
 )
 def test_the_language_model_is_found_inside_one_that_sees(model_type, text, tmp_path):
+    if model_type == "step3p7" and IS_OLDER:
+        pytest.skip("In older transformers, its experts lack the common interface.")
     config_type = transformers.CONFIG_MAPPING[model_type]
     text_type = type(config_type().text_config)
     config = config_type(
@@ -172,7 +176,8 @@ def test_the_language_model_is_found_inside_one_that_sees(model_type, text, tmp_
     )
     torch.manual_seed(0)
     whole = enliven(transformers.AutoModelForImageTextToText.from_config(config))
-    model = ms.from_pretrained(save(whole, tmp_path))
+    whole.bfloat16().save_pretrained(tmp_path)
+    model = ms.from_pretrained(tmp_path)
     assert not [name for name, _ in model.named_parameters() if "vis" in name]
     assert any(isinstance(module, ms.MoE) for module in model.modules())
     assert_same_logits(model, whole)

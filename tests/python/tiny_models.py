@@ -10,6 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 HIDDEN, INTERMEDIATE, NUM_EXPERTS, TOP_K, NUM_LAYERS = 64, 96, 6, 2, 4
+IS_OLDER = tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27)
 
 _COMMON = {
     "vocab_size": 32,
@@ -131,8 +132,7 @@ def _build(config):
 
 
 def skip_if_it_cannot_run(model_type):
-    release = tuple(map(int, transformers.__version__.split(".")[:2]))
-    if model_type == "deepseek_v4" and release < (5, 27):
+    if model_type == "deepseek_v4" and IS_OLDER:
         pytest.skip("Older transformers gives DeepSeek-V4's 16-bit linear layers FP32 tokens.")
 
 

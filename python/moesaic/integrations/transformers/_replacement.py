@@ -29,6 +29,7 @@ from moesaic.integrations.transformers._experts import (
     top_k_of,
     why_not_ours,
 )
+from moesaic.integrations.transformers._llama4 import adapt_llama4
 from moesaic.integrations.transformers._names import Names
 from moesaic.integrations.transformers._probe import find_read
 from moesaic.integrations.transformers._pruning import prune
@@ -131,14 +132,7 @@ class Replacement:
             is_widened = any(key.startswith(f"{block}.") for key in widened)
             adapt_router(model.get_submodule(block), self._routing, is_widened)
         devices = {name: _device_of(model.get_submodule(name)) for name in (*self._linears, *self._experts)}
-        try:
-            read = find_read(model, devices)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            raise ValueError(
-                f"transformers cannot run {self._checkpoint.name} on text in {self._dtype}: {error!r}"
-            ) from error
+        read = self._find_read(model, devices)
 
         num_matrices = len(self._linears) + sum(reader.num_matrices for reader in self.expert_readers())
         with progress_bar(f"Loading {self._checkpoint.name}", num_matrices) as advance:
@@ -155,12 +149,25 @@ class Replacement:
                 _swap(model, name, self._reader(name, devices[name]).moe(format, input_format, advance))
         keep_fp32(model)
 
+    def _find_read(self, model: Any, devices: dict[str, torch.device]) -> set[str]:
+        try:
+            return find_read(model, devices)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            if self._family is not None:  # Its blocks still serve, as DeepSeek-V4's do in transformers 5.17.
+                return set()
+            raise ValueError(
+                f"transformers cannot run {self._checkpoint.name} on text in {self._dtype}: {error!r}"
+            ) from error
+
     def _reshape(self, model: Any) -> None:
         for name in self._dropped:
             model.set_submodule(name, NotLoaded())
         dropped = tuple(f"{name}." for name in self._dropped)
         for key in [key for key in model.all_tied_weights_keys if key.startswith(dropped)]:
             del model.all_tied_weights_keys[key]
+        adapt_llama4(model)
         prune(model, self._scheme.kept_experts)
 
     def _find_experts(self, modules: dict[str, Any]) -> Iterator[tuple[str, ExpertsConfig]]:
