@@ -1,7 +1,9 @@
 """transformers' own options in `from_pretrained`, `Config` in theirs, and models that also see."""
 
 import pickle
+import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 import accelerate
@@ -144,6 +146,16 @@ class TestOptions:
             ms.from_pretrained(saved, **options)
 
 
+def store_in_fp8(tensors, transposes):
+    """Qwen3-VL's release has its stacks transposed."""
+    for key in [
+        key for key in tensors if re.search(r"(_proj|\.w[123])(\.weight)?$", key) and "vis" not in key
+    ]:
+        weights = tensors[key].mT if transposes and tensors[key].dim() == 3 else tensors[key]
+        quantized = ms.quantize(weights.contiguous(), "fp8_tensor")
+        tensors |= {key: quantized.data, f"{key}_scale_inv": quantized.scales.contiguous()}
+
+
 ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 4, 4]}}
 VISION = {
     "depth": 1,
@@ -159,7 +171,7 @@ VISION |= {"num_heads": 2, "num_attention_heads": 2, "deepstack_visual_indexes":
     ("model_type", "text"),
     [
         ("kimi_k25", {}),
-        ("qwen3_vl_moe", ROPE),
+        ("qwen3_vl_moe", ROPE | {"moe_intermediate_size": 48}),
         ("minimax_m3_vl", {}),
         ("step3p7", {"sliding_window": 8, "mlp_layer_types": ["dense", "sparse"]}),
         ("gemma4", {}),
@@ -182,6 +194,12 @@ def test_the_language_model_is_found_inside_one_that_sees(model_type, text, tmp_
     assert any(isinstance(module, ms.MoE) for module in model.modules())
     assert_same_logits(model, whole)
     assert model.generate(input_ids(), max_new_tokens=2).shape[1] == input_ids().shape[1] + 2
+
+    edit_tensors(tmp_path, partial(store_in_fp8, transposes=model_type == "qwen3_vl_moe"))
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "fp8"})
+    model = ms.from_pretrained(tmp_path)
+    assert {module.format for module in model.modules() if isinstance(module, ms.MoE)} == {"fp8_tensor"}
+    assert_same_logits(model, whole, limit=0.2)  # E4M3 keeps four bits.
 
 
 def test_a_model_that_the_first_release_pickled_still_runs():
