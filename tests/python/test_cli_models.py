@@ -1,15 +1,11 @@
-"""`moesaic inspect` and `moesaic generate`."""
+"""`moesaic inspect`."""
 
 import json
 import re
-import shutil
 import sys
 from pathlib import Path
 
 import pytest
-import tokenizers
-import torch
-import transformers
 
 import moesaic as ms
 from tiny_models import family, save
@@ -63,49 +59,9 @@ def test_inspect_gives_the_memory_that_loading_takes(name, formats, moesaic, tmp
     assert memory["fits"] is True
 
 
-def test_inspect_says_whether_a_format_makes_the_model_fit(moesaic, monkeypatch, folder):
+def test_inspect_says_whether_a_format_makes_the_model_fit(moesaic, monkeypatch, tmp_path):
+    folder = save(family("qwen3_moe"), tmp_path)
     monkeypatch.setitem(sys.modules["moesaic.cli.inspect"]._GIGABYTES, "h100", 500e-6)
     assert "do not fit in 500.0 kB" in moesaic("inspect", folder, "--gpu", "H100").out
     assert "They fit in 500.0 kB" in moesaic("inspect", folder, "--gpu", "h100", "--format", "nvfp4").out
     assert "int4" in moesaic("inspect", folder, "--format", "int4").err
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """Its tokens are the numbers from 0 to 31, and its chat template puts 30 and 31 around a message."""
-    folder = save(family("qwen3_moe"), tmp_path_factory.mktemp("model"))
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(idx): idx for idx in range(32)}, "0"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    template = "30 {{ messages[0].content }} 31"
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(
-        folder
-    )
-    return folder
-
-
-@pytest.mark.parametrize(("flags", "prompt"), [([], [30, 4, 7, 31]), (["--raw"], [4, 7])])
-def test_generate_streams_the_models_greedy_text(moesaic, folder, flags, prompt, device):
-    formats = "--format", "mxfp4", "--dense-format", "nvfp4", "--input-format", "mxfp8"
-    outcome = moesaic("generate", folder, "4 7", *formats, "--max-tokens", 6, "--device", device, *flags)
-    model = ms.from_pretrained(folder, "mxfp4", dense_format="nvfp4", input_format="mxfp8", device=device)
-    expected = model.generate(torch.tensor([prompt], device=device), max_new_tokens=6)[0, len(prompt) :]
-    assert (outcome.status, list(map(int, outcome.out.split()))) == (0, expected.tolist())
-    assert re.search(rf"{len(prompt)} tokens of prompt in .* then 6 at [\d.]+ tokens a second", outcome.err)
-
-
-def test_generate_names_what_is_wrong(moesaic, folder, monkeypatch, tmp_path):
-    def refusal(*arguments):
-        outcome = moesaic("generate", *arguments)
-        assert (outcome.status, outcome.out) == (2, "")
-        return outcome.err
-
-    assert "has no tokenizer.json" in refusal(MIXED, "1")
-    assert "makes no tokens" in refusal(folder, "", "--raw")
-    assert "int4" in refusal(folder, "1", "--format", "int4")
-    assert "--max-tokens" in refusal(folder, "1", "--max-tokens", 0)
-    (shutil.copytree(folder, broken := tmp_path / "model") / "chat_template.jinja").write_text("{% if")
-    assert "Pass --raw" in refusal(broken, "1")
-    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.9.0")
-    assert "5.17 or later, but this is 5.9.0" in refusal(folder, "1")
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    assert "pip install" in refusal(folder, "1")

@@ -1,71 +1,81 @@
-"""From a prompt to streamed text."""
+"""From a prompt's tokens to streamed text."""
 
-import os
+import sys
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
-import jinja2
 import torch
 import transformers
+from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from moesaic.checkpoints.files import Checkpoint
-from moesaic.integrations.transformers._skeleton import model_config
-
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-
-
-def load_tokenizer(name: str, revision: str | None) -> Any:
-    checkpoint = Checkpoint(name, revision)
-    if not any(map(checkpoint.has_file, _TOKENIZER_FILES)):  # transformers would make up an empty one.
-        raise FileNotFoundError(
-            f"{name} has no {' or '.join(_TOKENIZER_FILES)}. Copy the tokenizer's files beside the weights."
-        )
-    config, folder_or_hub_id = model_config(checkpoint), os.path.expanduser(name)  # noqa: PTH111
-    try:
-        return transformers.AutoTokenizer.from_pretrained(
-            folder_or_hub_id, config=config, revision=revision, trust_remote_code=False
-        )
-    except Exception as error:  # The tokenizers library raises no narrower class.
-        raise ValueError(f"Cannot read the tokenizer of {name}: {error}. Fetch its files again.") from error
+_DECODING: dict[str, Any] = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+# Later releases call it so, and warn of the old name.
+_CACHE = "cache" if hasattr(GenerateDecoderOnlyOutput, "cache") else "past_key_values"
 
 
-def encode_prompt(tokenizer: Any, prompt: str, is_raw: bool) -> torch.Tensor:
-    """As a user's message, if the model has a chat template."""
-    if is_raw or tokenizer.chat_template is None:
-        ids = tokenizer(prompt)["input_ids"]
-    else:
-        messages = [{"role": "user", "content": prompt}]
+class Answer(NamedTuple):
+    text: str
+    seconds: list[float]  # Until each of its tokens.
+    num_cached: int  # The prompt's first tokens, which did not have to be read again.
+
+
+class Generator:
+    """Continues one prompt after another, and keeps the keys and values of the tokens that they share."""
+
+    def __init__(self, model: Any, tokenizer: Any, settings: dict[str, Any]) -> None:
+        self._model, self._tokenizer, self._settings = model, tokenizer, settings
+        self._cache: Any = None
+        self._cached_ids: list[int] = []
+        config = model.config.get_text_config(decoder=True)
+        self.context_length: int = getattr(config, "max_position_embeddings", None) or sys.maxsize
+
+    def stream(self, ids: list[int], max_tokens: int) -> Answer:
+        """Prints the continuation as it comes."""
+        num_cached = self._rewind_to(ids)
+        resumption = {_CACHE: self._cache, "cache_implementation": None} if num_cached else {}
+        streamer = _TimedStreamer(self._tokenizer)
+        input_ids = torch.tensor([ids], device=self._model.device)
+        start = time.perf_counter()
         try:
-            ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-        except jinja2.TemplateError as error:
-            raise ValueError(f"The model's chat template fails: {error}. Pass --raw to skip it.") from error
-    if not ids:
-        raise ValueError(f"PROMPT is {prompt!r}, which makes no tokens. Give some text.")
-    return torch.tensor([ids])
+            output = self._model.generate(
+                input_ids,
+                attention_mask=torch.ones_like(input_ids),
+                max_new_tokens=max_tokens,
+                num_beams=1,
+                num_return_sequences=1,
+                return_dict_in_generate=True,
+                streamer=streamer,
+                **self._settings | resumption,
+            )
+        except KeyboardInterrupt:
+            streamer.end()
+            raise
+        all_ids = output.sequences[0].tolist()
+        self._cache = output[_CACHE] if _can_rewind(output.get(_CACHE)) else None
+        self._cached_ids = [] if self._cache is None else all_ids[: self._cache.get_seq_length()]
+        seconds = [arrival - start for arrival in streamer.arrivals[1:]]  # The first is the prompt's.
+        return Answer(self._tokenizer.decode(all_ids[len(ids) :], **_DECODING), seconds, num_cached)
+
+    def _rewind_to(self, ids: list[int]) -> int:
+        """A template may rewrite earlier turns. The last token is always read, for its logits."""
+        pairs = list(zip(self._cached_ids, ids[:-1], strict=False))
+        num_shared = next((idx for idx, (old, new) in enumerate(pairs) if old != new), len(pairs))
+        if num_shared < len(self._cached_ids):
+            self._cache.crop(num_shared - len(self._cached_ids))
+        return num_shared
 
 
-def stream_text(model: Any, tokenizer: Any, input_ids: torch.Tensor, max_tokens: int) -> list[float]:
-    """Prints the likeliest continuation as it comes, and returns the seconds until each of its tokens."""
-    streamer = _TimedStreamer(tokenizer)
-    input_ids = input_ids.to(model.device)
-    start = time.perf_counter()
-    model.generate(
-        input_ids,
-        attention_mask=torch.ones_like(input_ids),
-        max_new_tokens=max_tokens,
-        do_sample=False,
-        num_beams=1,
-        streamer=streamer,
+def _can_rewind(cache: Any) -> bool:
+    """A sliding window or a recurrence has forgotten its earlier states."""
+    return type(cache) is transformers.DynamicCache and all(
+        type(layer) is transformers.DynamicLayer for layer in cache.layers
     )
-    return [arrival - start for arrival in streamer.arrivals[1:]]  # The first is the prompt's.
 
 
 class _TimedStreamer:
     def __init__(self, tokenizer: Any) -> None:
         self.arrivals: list[float] = []
-        self._printer: Any = transformers.TextStreamer(
-            tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
+        self._printer: Any = transformers.TextStreamer(tokenizer, skip_prompt=True, **_DECODING)
 
     def put(self, tokens: torch.Tensor) -> None:
         self.arrivals.append(time.perf_counter())  # They are on the host, so the device has finished.
