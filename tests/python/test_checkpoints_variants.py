@@ -131,7 +131,7 @@ def test_layers_may_be_pruned_to_different_numbers_of_experts(name, tmp_path, mo
     blocks = [ms.load_moe(each, layer=1) for each in (folder, save(smaller, tmp_path / "smaller"))]
     assert torch.equal(*(block(tokens()) for block in blocks))
     assert moesaic("inspect", folder).status == 0
-    assert "differ in their numbers of experts" in moesaic("run", folder, "--device", "cpu").err
+    assert "layer 1: 4 experts" in moesaic("run", folder, "--layer", 1, "--device", "cpu").out
 
     pruning["method"] = "novice"
     edit_json(folder / "config.json", quantization_config=settings)

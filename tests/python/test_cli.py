@@ -7,11 +7,15 @@ import sys
 from importlib import metadata
 
 import pytest
+import torch
 
+import moesaic as ms
 import tiny_models
 from moesaic import __version__
 from moesaic.bench import memory
 from moesaic.bench.contenders import Ours
+from moesaic.bench.formats import Formats
+from moesaic.bench.model_layers import checkpoint_workload
 from moesaic.bench.shapes import GRIDS, Grid
 
 
@@ -71,9 +75,39 @@ def test_run_takes_a_linear_layer(moesaic, device):
         assert printed["Plan"] == "torch's own product"
 
 
+@pytest.mark.parametrize(
+    ("name", "routing"),
+    [
+        ("gpt_oss", None),
+        ("nemotron_h with Mamba and a latent", None),
+        ("deepseek_v4 by hash", "uniform"),
+        ("mellum", "uniform"),  # Only transformers knows its experts.
+    ],
+)
+def test_run_measures_the_experts_that_from_pretrained_builds(moesaic, tmp_path, name, routing):
+    sizes = {"moe_intermediate_size": 96, "num_experts": 6} if name == "mellum" else {}
+    folder = tiny_models.save(tiny_models.family(name, **sizes), tmp_path)
+    status, out, _ = moesaic("run", folder, "--layer", 1, "--device", "cpu", "--json", "-")
+    (cell,) = json.loads(out)["cells"]
+    assert (status, cell["routing"]) == (0, routing)
+    assert 0 < cell["error"] < 6e-3
+    measured = checkpoint_workload(str(folder), 1, Formats("nvfp4"), torch.device("cpu")).layer
+    built = tiny_models.expert_block(ms.from_pretrained(folder, "nvfp4")).experts
+    assert (repr(measured), measured.packed.tolist()) == (repr(built), built.packed.tolist())
+
+
+def test_run_takes_the_largest_linear_layer_of_a_model_without_experts(moesaic, tmp_path):
+    folder = tiny_models.save(tiny_models.family("llama", intermediate_size=96), tmp_path)
+    printed = facts(moesaic("run", folder, "--layer", 1, "--device", "cpu").out)
+    assert printed["Layer"].endswith("model.layers.1.mlp.gate_proj: linear, from 64 to 96, in nvfp4")
+    assert "within the limit" in printed["Error"]
+    assert "that has a linear layer, such as 1" in moesaic("run", folder, "--layer", 2).err
+
+
 def test_run_defaults_to_the_first_layer_with_experts(moesaic, tmp_path):
     folder = tiny_models.save(tiny_models.qwen3(mlp_only_layers=[0, 1]), tmp_path)
     assert ", layer 2:" in facts(moesaic("run", folder).out)["Layer"]
+    assert "that has experts, such as 2" in moesaic("run", folder, "--layer", 0).err
 
 
 def test_run_says_when_the_weights_may_be_in_cache(moesaic):

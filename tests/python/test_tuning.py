@@ -14,12 +14,15 @@ import torch
 import moesaic as ms
 from cases import Backend
 from moesaic._native import DeviceSpec, device_spec
+from moesaic._reference import relative_l2
 from moesaic._tuning import Entry, Problem, add_entries, read_entries
+from moesaic.bench.accuracy import error_limit
 from moesaic.bench.formats import Formats
 from moesaic.bench.model_layers import model_layers
 from moesaic.bench.results import Measurement
 from moesaic.bench.timing import Timing
 from moesaic.bench.tuner import search
+from moesaic.bench.workload import random_workload
 from pairings import SAMPLE, Pairing, Size, for_both_layers, for_pairings, linear_case, moe_case
 from tiny_models import family, save
 
@@ -230,11 +233,18 @@ def test_in_a_model_without_experts_a_format_is_for_all_but_the_head(tmp_path):
     assert [name for name in names if "bf16" in name] == ["32x64 bf16"]
 
 
-def test_experts_without_a_gate_are_left_out_with_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="have no gate"):
-        names = names_of_layers(save(family("nemotron_h"), tmp_path))
-    assert names
-    assert not any("top" in name for name in names)
+@pytest.mark.parametrize("name", ["nemotron_h", "mellum"])
+def test_experts_without_a_gate_or_of_an_unknown_family_are_tuned(name, tmp_path):
+    sizes = {"moe_intermediate_size": 96, "num_experts": 6} if name == "mellum" else {}
+    folder, formats = save(family(name, **sizes), tmp_path), Formats("nvfp4", "nvfp4")
+    (shape,) = [shape for shape, each in model_layers(str(folder), [formats], "h100") if each == formats]
+    workload = random_workload(shape, formats, torch.device("cpu"))
+    model = ms.from_pretrained(folder, "nvfp4")
+    (built,) = {Problem.of(each._config) for each in model.modules() if isinstance(each, ms.MoE)}
+    assert Problem.of(workload.layer._config) == built._replace(input_format="nvfp4")
+    call = next(workload.calls(5))
+    error = relative_l2(workload.layer(call.x, *call.routing), workload.expected(call))
+    assert error < error_limit(shape, formats)
 
 
 def test_the_command_refuses_before_it_measures(moesaic, path):

@@ -4,12 +4,30 @@ The library's reference is too slow for layers of billions of weights, so this i
 weights' own device. The tests hold the two together.
 """
 
-import torch
-from torch.nn.functional import silu
+from typing import NamedTuple
 
-from moesaic._experts import ExpertWeights, decode, select_expert
+import torch
+
+from moesaic._activation import Activation
+from moesaic._experts import ExpertWeights, activate, decode, select_expert
 from moesaic._quantized import quantize, quantize_tokens
 from moesaic._weights import Matrices
+
+
+class Epilogue(NamedTuple):
+    """What follows the experts' products, under the names that `MoE` gives it."""
+
+    activation: Activation = Activation("swiglu")
+    gate_bias: torch.Tensor | None = None
+    up_bias: torch.Tensor | None = None
+    down_bias: torch.Tensor | None = None
+
+    @property
+    def has_gate(self) -> bool:
+        return self.activation.kind != "relu2"
+
+
+SWIGLU = Epilogue()
 
 
 def rounded(rows: torch.Tensor, input_format: str | None, scale: torch.Tensor | None) -> torch.Tensor:
@@ -29,9 +47,20 @@ def product(rows: torch.Tensor, matrix: Matrices) -> torch.Tensor:
     return rows.double() @ decode(matrix).double().T
 
 
-def intermediate(rows: torch.Tensor, weights: ExpertWeights, expert_idx: int) -> torch.Tensor:
-    gate, up = (product(rows, select_expert(matrices, expert_idx)) for matrices in (weights.gate, weights.up))
-    return silu(gate) * up
+def _expert_product(
+    rows: torch.Tensor, matrices: Matrices, biases: torch.Tensor | None, expert_idx: int
+) -> torch.Tensor:
+    result = product(rows, select_expert(matrices, expert_idx))
+    return result if biases is None else result + biases[expert_idx].to(result)
+
+
+def intermediate(
+    rows: torch.Tensor, weights: ExpertWeights, expert_idx: int, epilogue: Epilogue = SWIGLU
+) -> torch.Tensor:
+    gate = _expert_product(rows, weights.gate, epilogue.gate_bias, expert_idx) if epilogue.has_gate else None
+    return activate(
+        epilogue.activation, gate, _expert_product(rows, weights.up, epilogue.up_bias, expert_idx)
+    )
 
 
 def expert_layer(
@@ -41,6 +70,7 @@ def expert_layer(
     weights: ExpertWeights,
     input_format: str | None,
     input_scales: tuple[torch.Tensor, torch.Tensor] | None,
+    epilogue: Epilogue = SWIGLU,
 ) -> torch.Tensor:
     """For a few tokens: each expert that is hit takes them all, with a weight of zero for the others'."""
     rows = rounded(x, input_format, None if input_scales is None else input_scales[0]).double()
@@ -49,6 +79,7 @@ def expert_layer(
     out = torch.zeros_like(rows)
     for expert_idx in topk_ids.unique().tolist():
         scale = None if input_scales is None else input_scales[1][expert_idx]
-        activated = rounded(intermediate(rows, weights, expert_idx), input_format, scale)
-        out.addcmul_(product(activated, select_expert(weights.down, expert_idx)), shares[:, expert_idx, None])
+        activated = rounded(intermediate(rows, weights, expert_idx, epilogue), input_format, scale)
+        down = _expert_product(activated, weights.down, epilogue.down_bias, expert_idx)
+        out.addcmul_(down, shares[:, expert_idx, None])
     return out

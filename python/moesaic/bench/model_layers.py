@@ -1,13 +1,45 @@
-"""The distinct layers of a checkpoint, as shapes and formats to measure."""
+"""The layers of a checkpoint, to be measured: one with its weights, or the shapes and formats of all."""
 
-import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
+import torch
+
+from moesaic._experts import ExpertWeights
+from moesaic._linear import Linear
+from moesaic._moe import MoE
 from moesaic.bench.formats import Formats
-from moesaic.bench.shapes import LinearShape, Shape, find_shape
-from moesaic.checkpoints.config import has_experts, read_config
+from moesaic.bench.formulas import Epilogue
+from moesaic.bench.shapes import ExpertShape, LinearShape, Shape, UngatedShape
+from moesaic.bench.workload import (
+    ExpertWorkload,
+    LinearWorkload,
+    Workload,
+    check_supported,
+    moe_arguments,
+    require_layer_memory,
+)
+from moesaic.checkpoints.config import ExpertsConfig
+from moesaic.checkpoints.convert import convert
+from moesaic.checkpoints.dense import Conversion
+from moesaic.checkpoints.experts import ExpertsReader, layer_of
+from moesaic.checkpoints.files import Checkpoint
+from moesaic.checkpoints.inputs import choose_input_format
+from moesaic.checkpoints.layer import LayerReader
 from moesaic.checkpoints.outline import Outline
-from moesaic.checkpoints.survey import HEAD, ROUTED, list_items
+from moesaic.checkpoints.survey import HEAD, ROUTED, find_experts, list_items
+from moesaic.integrations.transformers._outline import expert_readers, find_layers
+
+
+def checkpoint_workload(
+    model: str, layer: int | None, formats: Formats, device: torch.device, engine: str | None = None
+) -> Workload:
+    """A layer's experts, by default the first. In a model without any, a layer's largest linear one."""
+    checkpoint = Checkpoint(model)
+    readers = {reader.layer: reader for reader in find_experts(checkpoint, device, expert_readers)}
+    if not readers:
+        return _linear_workload(checkpoint, layer, formats, device, engine)
+    layer = _choose_layer(layer, readers, "experts")
+    return _expert_workload(f"{model}, layer {layer}", readers[layer], formats, device, engine)
 
 
 def model_layers(model: str, conversions: list[Formats], gpu: str) -> list[tuple[Shape, Formats]]:
@@ -16,11 +48,11 @@ def model_layers(model: str, conversions: list[Formats], gpu: str) -> list[tuple
 
 
 def _all_layers(checkpoint: Outline, conversions: list[Formats], gpu: str) -> Iterator[tuple[Shape, Formats]]:
-    is_dense = not has_experts(checkpoint.config)
-    experts = None if is_dense else _expert_shape(checkpoint)
-    for item in list_items(checkpoint, gpu):
+    items = list(list_items(checkpoint, gpu, Conversion(), expert_readers))
+    is_dense = not any(item.experts for item in items)
+    for item in items:
         group = item.group
-        shape = experts if group.kind == ROUTED else _linear_shape(item.matrix)
+        shape = _expert_shape(item.experts) if item.experts else _linear_shape(item.matrix)
         if shape is None:
             continue
         if conversions and (group.kind == ROUTED or (is_dense and group.kind != HEAD)):
@@ -31,12 +63,55 @@ def _all_layers(checkpoint: Outline, conversions: list[Formats], gpu: str) -> It
             yield shape, Formats("bf16" if group.format == "fp32" else group.format, group.input_format)
 
 
-def _expert_shape(checkpoint: Outline) -> Shape | None:
-    config = read_config(checkpoint)
-    if config.activation.kind == "relu2":
-        warnings.warn(f"The experts of {checkpoint.name} have no gate, and are left out.", stacklevel=1)
-        return None
-    return find_shape(f"{config.num_experts}x{config.expert_hidden}x{config.intermediate}-top{config.top_k}")
+def _choose_layer(layer: int | None, layers: Collection[int], what: str) -> int:
+    if layer is not None and layer not in layers:
+        nearest = min(layers, key=lambda other: abs(other - layer))
+        raise ValueError(f"--layer is {layer}, but must be a layer that has {what}, such as {nearest}.")
+    return min(layers) if layer is None else layer
+
+
+def _check(shape: Shape, formats: Formats, device: torch.device) -> None:
+    """Before any weights are downloaded."""
+    check_supported(shape, formats, device)
+    place = "a layer that is built to be measured"
+    choose_input_format(formats.inputs, formats.weights, None, False, device, place)
+    require_layer_memory(shape, formats, device)
+
+
+def _expert_workload(
+    name: str, reader: ExpertsReader, formats: Formats, device: torch.device, engine: str | None
+) -> ExpertWorkload:
+    """Under the model's own router, if we know it and it needs no tokens' ids."""
+    _check(shape := _expert_shape(reader.config, name), formats, device)
+    router = None
+    if isinstance(reader, LayerReader) and reader.layer not in reader.config.hash_layers:
+        router = reader.router(formats.dtype)
+    matrices = reader.matrices(formats.weights)
+    weights = ExpertWeights(**{"gate": matrices["up"]} | matrices)
+    epilogue = Epilogue(reader.config.activation, **reader.biases(formats.weights))
+    moe = MoE(**moe_arguments(weights, epilogue), input_format=formats.inputs, engine=engine)
+    return ExpertWorkload(shape, formats, weights, moe, router=router, epilogue=epilogue)
+
+
+def _linear_workload(
+    checkpoint: Checkpoint, layer: int | None, formats: Formats, device: torch.device, engine: str | None
+) -> LinearWorkload:
+    layers = find_layers(checkpoint)
+    shapes = {name: shape for name, shape in layers.linear_shapes().items() if layer_of(name) >= 0}
+    if not shapes:
+        raise ValueError(f"{checkpoint.name} stores no linear layer by itself. Give its sizes with --shape.")
+    layer = _choose_layer(layer, set(map(layer_of, shapes)), "a linear layer")
+    name = max((name for name in shapes if layer_of(name) == layer), key=lambda name: shapes[name].numel())
+    _check(shape := LinearShape(f"{checkpoint.name}, {name}", *shapes[name]), formats, device)
+    stored = layers.stored_linear(name)
+    weight = convert(stored.place, stored.weights, formats.weights, device)
+    return LinearWorkload(shape, formats, weight, Linear(weight, input_format=formats.inputs, engine=engine))
+
+
+def _expert_shape(config: ExpertsConfig, name: str | None = None) -> ExpertShape:
+    name = name or f"{config.num_experts}x{config.expert_hidden}x{config.intermediate}-top{config.top_k}"
+    shape_type = UngatedShape if config.activation.kind == "relu2" else ExpertShape
+    return shape_type(name, config.expert_hidden, config.intermediate, config.num_experts, config.top_k)
 
 
 def _linear_shape(matrix: tuple[int, ...]) -> Shape | None:

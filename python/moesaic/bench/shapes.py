@@ -10,6 +10,7 @@ EXPERTS, LINEARS = "experts", "linears"  # The kinds of layer. As a shape's name
 @dataclass(frozen=True)
 class ExpertShape:
     kind: ClassVar[str] = EXPERTS
+    activation: ClassVar[str] = "swiglu"  # With seeded weights.
 
     name: str
     hidden: int
@@ -37,6 +38,18 @@ class ExpertShape:
 
     def __str__(self) -> str:
         return f"{self.name}: {self.num_experts} experts of {self.hidden} x {self.intermediate}"
+
+
+@dataclass(frozen=True)
+class UngatedShape(ExpertShape):
+    activation: ClassVar[str] = "relu2"
+
+    @property
+    def expert_weights(self) -> int:
+        return 2 * self.hidden * self.intermediate
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, without a gate"
 
 
 @dataclass(frozen=True)

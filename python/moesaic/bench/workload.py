@@ -4,10 +4,11 @@ import dataclasses
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from moesaic._activation import Activation
 from moesaic._experts import ExpertWeights, encode, stack_experts, stored_bytes
 from moesaic._linear import Linear
 from moesaic._moe import MoE
@@ -15,14 +16,11 @@ from moesaic._plan import Plan, plan
 from moesaic._weights import Matrices
 from moesaic.bench import formulas
 from moesaic.bench.formats import Formats
+from moesaic.bench.formulas import SWIGLU, Epilogue
 from moesaic.bench.memory import require_memory
 from moesaic.bench.routing import UNIFORM, choose_experts
 from moesaic.bench.shapes import ExpertShape, LinearShape, RankShape, Shape
 from moesaic.checkpoints.block import Router
-from moesaic.checkpoints.config import read_config
-from moesaic.checkpoints.files import Checkpoint
-from moesaic.checkpoints.layer import LayerReader
-from moesaic.checkpoints.loading import check_formats
 
 _CALIBRATION_TOKENS = 64
 
@@ -44,11 +42,12 @@ class Call(NamedTuple):
 class ExpertWorkload:
     shape: ExpertShape
     formats: Formats
-    weights: ExpertWeights
+    weights: ExpertWeights  # Without a gate, up stands in its place too.
     layer: MoE
     input_scales: tuple[torch.Tensor, torch.Tensor] | None = None
     router: Router | None = None
     routing: str = UNIFORM  # Where there is no router.
+    epilogue: Epilogue = SWIGLU
 
     @property
     def device(self) -> torch.device:
@@ -56,7 +55,8 @@ class ExpertWorkload:
 
     @property
     def expert_bytes(self) -> int:
-        return sum(map(stored_bytes, self.weights)) // self.shape.num_experts
+        matrices = self.weights if self.epilogue.has_gate else self.weights[1:]
+        return sum(map(stored_bytes, matrices)) // self.shape.num_experts
 
     def plan(self, num_tokens: int) -> Plan:
         return self.layer.plan(num_tokens, self.shape.top_k)
@@ -69,20 +69,27 @@ class ExpertWorkload:
                 logits = gaussian(num_tokens, self.shape.num_ids)
                 yield Call(x, choose_experts(logits, self.shape.top_k, self.routing), self.layer.expert_map)
             else:  # A real router makes other choices only for other tokens.
-                x = gaussian(*x.shape).to(x.dtype)
-                yield Call(x, self.router(x))
+                tokens = gaussian(num_tokens, self.router.weight.shape[1]).to(x.dtype)
+                # Latent experts work at a width of their own.
+                yield Call(tokens if tokens.shape == x.shape else x, self.router(tokens))
 
     def expected(self, call: Call) -> torch.Tensor:
         ids = call.local_ids()
         weights = call.routing[1] * (ids >= 0)
         return formulas.expert_layer(
-            call.x, ids.clamp(min=0), weights, self.weights, self.formats.inputs, self.input_scales
+            call.x,
+            ids.clamp(min=0),
+            weights,
+            self.weights,
+            self.formats.inputs,
+            self.input_scales,
+            self.epilogue,
         )
 
     def layer_on(self, device: torch.device, engine: str) -> MoE:
         """Another layer of the same weights."""
         return MoE(
-            **self.weights._asdict(),
+            **moe_arguments(self.weights, self.epilogue),
             input_format=self.formats.inputs,
             input_scales=self.input_scales,
             expert_map=self.layer.expert_map,
@@ -140,6 +147,10 @@ class LinearWorkload:
 Workload = ExpertWorkload | LinearWorkload
 
 
+def moe_arguments(weights: ExpertWeights, epilogue: Epilogue) -> dict[str, Any]:
+    return weights._asdict() | epilogue._asdict() | ({} if epilogue.has_gate else {"gate": None})
+
+
 def check_supported(shape: Shape, formats: Formats, device: torch.device) -> None:
     """Raises what building the layer would, without making its weights."""
     plan_shape(shape, formats, 1, device)
@@ -153,6 +164,8 @@ def plan_shape(
         for name, size in dataclasses.asdict(shape).items()
         if name not in ("name", "total_experts")
     }
+    if isinstance(shape, ExpertShape):
+        sizes["activation"] = shape.activation
     try:
         return plan(
             format=formats.weights,
@@ -171,7 +184,7 @@ def random_workload(
     shape: Shape, formats: Formats, device: torch.device, engine: str | None = None
 ) -> Workload:
     """Gaussian weights of variance 1 / K, which keeps every activation near 1."""
-    _require_layer_memory(shape, formats, device)
+    require_layer_memory(shape, formats, device)
     gaussian = Gaussian(device, seed=0)
 
     def matrix(num_rows: int, k: int) -> Matrices:
@@ -187,42 +200,25 @@ def random_workload(
     def matrices(num_rows: int, k: int) -> Matrices:
         return stack_experts([matrix(num_rows, k) for _ in range(shape.num_experts)])
 
-    weights = ExpertWeights(
-        gate=matrices(shape.intermediate, shape.hidden),
-        up=matrices(shape.intermediate, shape.hidden),
-        down=matrices(shape.hidden, shape.intermediate),
-    )
+    epilogue = Epilogue(Activation(shape.activation))
+    gate = matrices(shape.intermediate, shape.hidden)
+    up = matrices(shape.intermediate, shape.hidden) if epilogue.has_gate else gate
+    weights = ExpertWeights(gate, up, matrices(shape.hidden, shape.intermediate))
     scales = None
     if formats.inputs and formats.has_stored_scales:
-        scales = _calibrate_experts(gaussian(_CALIBRATION_TOKENS, shape.hidden), weights, formats.inputs)
+        x = gaussian(_CALIBRATION_TOKENS, shape.hidden)
+        scales = _calibrate_experts(x, weights, epilogue, formats.inputs)
     expert_map = None
     if isinstance(shape, RankShape):
         expert_map = torch.arange(shape.num_experts - shape.total_experts, shape.num_experts).clamp(min=-1)
     moe = MoE(
-        **weights._asdict(),
+        **moe_arguments(weights, epilogue),
         input_format=formats.inputs,
         input_scales=scales,
         expert_map=expert_map,
         engine=engine,
     )
-    return ExpertWorkload(shape, formats, weights, moe, scales)
-
-
-def checkpoint_workload(
-    model: str, layer: int | None, formats: Formats, device: torch.device, engine: str | None = None
-) -> Workload:
-    """One of a model's layers, by default the first that has experts, under its own router."""
-    checkpoint = Checkpoint(model)
-    config = read_config(checkpoint)
-    layer = config.expert_layers[0] if layer is None else layer
-    reader = LayerReader(checkpoint, config, layer, device)
-    name = f"{model}, layer {layer}"
-    shape = ExpertShape(name, config.hidden, config.intermediate, config.num_experts, config.top_k)
-    check_formats(config, *formats, device)
-    _require_layer_memory(shape, formats, device)
-    router, weights = reader.router(formats.dtype), reader.experts(formats.weights)
-    moe = MoE(**weights._asdict(), input_format=formats.inputs, engine=engine)
-    return ExpertWorkload(shape, formats, weights, moe, router=router)
+    return ExpertWorkload(shape, formats, weights, moe, scales, epilogue=epilogue)
 
 
 class Gaussian:
@@ -235,15 +231,15 @@ class Gaussian:
 
 
 def _calibrate_experts(
-    x: torch.Tensor, weights: ExpertWeights, input_format: str
+    x: torch.Tensor, weights: ExpertWeights, epilogue: Epilogue, input_format: str
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """One scale for the first GEMM, and for the second, one for each expert. Each expert sees every token."""
-    activated = (formulas.intermediate(x, weights, idx) for idx in range(weights.up.shape[0]))
+    activated = (formulas.intermediate(x, weights, idx, epilogue) for idx in range(weights.up.shape[0]))
     second = torch.stack([formulas.calibrate(rows, input_format) for rows in activated])
     return formulas.calibrate(x, input_format), second
 
 
-def _require_layer_memory(shape: Shape, formats: Formats, device: torch.device) -> None:
+def require_layer_memory(shape: Shape, formats: Formats, device: torch.device) -> None:
     """The weights as they are stored and as they are packed, and one expert's in FP64 for the check."""
     layer_bytes = int(shape.num_experts * shape.expert_weights * formats.weight_bytes)
     require_memory(2 * layer_bytes + 12 * shape.expert_weights, device, "the weights")

@@ -1,13 +1,13 @@
 """Reads a share of a layer's routed experts, checking and converting one matrix at a time."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 import torch
 
-from moesaic._activation import Activation
 from moesaic._config import PLAIN_FORMATS
-from moesaic._experts import STORED_SCALE_FORMATS, ExpertWeights, select_expert
+from moesaic._experts import STORED_SCALE_FORMATS, select_expert
 from moesaic._moe import MoE
 from moesaic._weights import Matrices
 from moesaic.checkpoints.config import ExpertsConfig
@@ -71,8 +71,7 @@ class ExpertsReader:
         share = self._share(format)
         input_format = self.input_format(input_format, format)
         input_scales = self._input_scales() if input_format in STORED_SCALE_FORMATS else None
-        biases = {f"{role}_bias": self._biases(role, share) for role in self._roles}
-        weights = {role: self._stacked(role, format, share, advance) for role in self._roles}
+        biases, weights = self.biases(format), self.matrices(format, advance)
         try:
             return MoE(
                 **weights,  # type: ignore[arg-type]
@@ -85,20 +84,16 @@ class ExpertsReader:
         except ValueError as error:
             raise ValueError(f"Cannot load {self._experts_place(share)}: {error}") from error
 
-    def experts(self, format: str) -> ExpertWeights:
-        """The matrices alone, for a caller that computes plain SwiGLU with them."""
-        if self.config.activation != Activation("swiglu") or self.config.has_biases:
-            raise ValueError(
-                f"The experts of {self._checkpoint.name} compute {self.config.activation}, but only plain "
-                "SwiGLU can be measured from a checkpoint. Give its sizes with --shape instead."
-            )
-        if self.config.scheme.kept_experts:
-            raise ValueError(
-                f"The layers of {self._checkpoint.name} differ in their numbers of experts, so they cannot "
-                "be measured from the checkpoint. Give one's sizes with --shape instead."
-            )
-        share = self._share(format)
-        return ExpertWeights(*(self._stacked(role, format, share, lambda: None) for role in self._roles))
+    def matrices(self, format: str, advance: Callable[[], None] = lambda: None) -> dict[str, Matrices]:
+        """Under the names that `MoE` gives them, as are the biases."""
+        return {role: self._stacked(role, format, self._share(format), advance) for role in self._roles}
+
+    def biases(self, format: str) -> dict[str, torch.Tensor | None]:
+        return {f"{role}_bias": self._biases(role, self._share(format)) for role in self._roles}
+
+    @property
+    def layer(self) -> int:
+        return layer_of(self._layout.up.module)
 
     @property
     def num_matrices(self) -> int:
@@ -188,6 +183,11 @@ class ExpertsReader:
         block = self._layout.up.module.partition(".experts.")[0]
         counting = f", counted from expert {share.experts.start}" if share.experts.start else ""
         return f"the experts of {block} in {', '.join(files)} of {self._checkpoint.name}{counting}"
+
+
+def layer_of(module: str) -> int:
+    """The first number in its name, or -1 for a module outside the layers."""
+    return int(number[1]) if (number := re.search(r"\.(\d{1,9})\.", module)) else -1
 
 
 def oriented(role: str, intermediate: int, hidden: int) -> tuple[int, int]:

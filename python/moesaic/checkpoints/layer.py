@@ -46,6 +46,10 @@ class LayerReader(ExpertsReader):
         found = (p for p in self._prefixes for router in routers if find_key(self._checkpoint, p + router))
         return next(found, self._prefixes[0])
 
+    @property
+    def layer(self) -> int:
+        return self._layer
+
     def router(self, dtype: torch.dtype) -> Router:
         """It is whole on every rank."""
         config, family = self.config, self.config.family

@@ -9,10 +9,10 @@ from moesaic._experts import token_dtype
 from moesaic._native import resolve_device
 from moesaic._plan import plan
 from moesaic.checkpoints.block import MoEBlock
-from moesaic.checkpoints.config import ExpertsConfig, ModelConfig, read_config
+from moesaic.checkpoints.config import ExpertsConfig, read_config
 from moesaic.checkpoints.dense import check_dense_format
 from moesaic.checkpoints.files import Checkpoint
-from moesaic.checkpoints.inputs import AUTO, choose_input_format
+from moesaic.checkpoints.inputs import AUTO
 from moesaic.checkpoints.layer import LayerReader
 from moesaic.checkpoints.progress import progress_bar
 from moesaic.checkpoints.share import as_split, find_share
@@ -98,9 +98,3 @@ def check_runnable(
         dtype=token_dtype(as_name("format", format)),
         gpu=device,
     )
-
-
-def check_formats(config: ModelConfig, format: str, input_format: str | None, device: torch.device) -> None:
-    """Also refuses what `LayerReader.experts` cannot serve, since it gives no input scales."""
-    check_runnable(config, format, input_format, device)
-    choose_input_format(input_format, format, None, False, device, "a layer that is built to be measured")

@@ -11,10 +11,11 @@ import torch
 from moesaic._config import PLAIN_FORMATS, dtype_name
 from moesaic._experts import token_dtype
 from moesaic._plan import supports
-from moesaic.checkpoints.config import count_layers, find_family, has_experts, read_config
+from moesaic.checkpoints.config import ExpertsConfig, count_layers, find_family, has_experts, read_config
 from moesaic.checkpoints.convert import bytes_per_weight
 from moesaic.checkpoints.dense import Conversion
 from moesaic.checkpoints.experts import ExpertsReader
+from moesaic.checkpoints.files import Checkpoint
 from moesaic.checkpoints.inputs import AUTO, choose_input_format
 from moesaic.checkpoints.layer import LayerReader
 from moesaic.checkpoints.loading import check_runnable
@@ -66,6 +67,7 @@ class Item(NamedTuple):
     bytes_per_token: int
     loaded_bytes: int  # Without our padding.
     matrix: tuple[int, ...] = ()  # A linear layer's output and input sizes.
+    experts: ExpertsConfig | None = None
 
 
 class Footprint(NamedTuple):
@@ -75,26 +77,27 @@ class Footprint(NamedTuple):
     peak_bytes: int  # While it is packed, a layer is held twice.
 
 
-FindExperts = Callable[[Outline], Sequence[ExpertsReader]]
+FindExperts = Callable[[Checkpoint, torch.device], Sequence[ExpertsReader]]
 
 
-def known_experts(checkpoint: Outline) -> Sequence[ExpertsReader]:
+def find_experts(
+    checkpoint: Checkpoint, device: torch.device, other_experts: FindExperts
+) -> Sequence[ExpertsReader]:
+    """A reader for each layer that has any. `other_experts` finds those of a family that we do not know."""
+    if find_family(checkpoint.config) is None:
+        has_any = has_experts(checkpoint.config) or any(map(_KINDS[ROUTED].search, checkpoint.shard_names))
+        return other_experts(checkpoint, device) if has_any else ()
+    if not has_experts(checkpoint.config):
+        return ()
     config = read_config(checkpoint)
-    return [LayerReader(checkpoint, config, layer, torch.device("cpu")) for layer in config.expert_layers]
+    return [LayerReader(checkpoint, config, layer, device) for layer in config.expert_layers]
 
 
 def list_items(
-    checkpoint: Outline,
-    gpu: str,
-    conversion: Conversion = Conversion(),  # noqa: B008
-    other_experts: FindExperts = known_experts,
+    checkpoint: Outline, gpu: str, conversion: Conversion, other_experts: FindExperts
 ) -> Iterator[Item]:
-    """`gpu` is that of `plan`. `other_experts` finds those of a family that we do not know."""
-    readers: Sequence[ExpertsReader] = ()
-    if find_family(checkpoint.config) is not None:
-        readers = known_experts(checkpoint) if has_experts(checkpoint.config) else ()
-    elif has_experts(checkpoint.config) or any(map(_KINDS[ROUTED].search, checkpoint.shard_names)):
-        readers = other_experts(checkpoint)
+    """`gpu` is that of `plan`."""
+    readers = find_experts(checkpoint, torch.device("cpu"), other_experts)
     walk = _Survey(checkpoint, gpu, conversion)
     checkpoint.open_all()
     return walk.items(readers)
@@ -137,7 +140,7 @@ class _Survey:
             group, config, format = self._experts_group(reader), reader.config, self._conversion.format
             num_bytes = sum(tensor.nbytes for name in reader.modules for tensor in modules.pop(name))
             loaded = _loaded_bytes(group.format, format, reader.num_weights, num_bytes)
-            yield Item(group, num_bytes, num_bytes * config.top_k // config.num_experts, loaded)
+            yield Item(group, num_bytes, num_bytes * config.top_k // config.num_experts, loaded, (), config)
 
         for module, tensors in modules.items():
             kind, num_bytes = kinds[module], sum(tensor.nbytes for tensor in tensors)

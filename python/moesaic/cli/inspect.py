@@ -1,6 +1,5 @@
 """`moesaic inspect`."""
 
-from collections.abc import Sequence
 from typing import Annotated, Any
 
 import torch
@@ -12,13 +11,12 @@ from moesaic._native import DeviceSpec, lib, why_no_gpu
 from moesaic._plan import name_or_index
 from moesaic.bench.memory import available_host_bytes
 from moesaic.checkpoints.dense import Conversion
-from moesaic.checkpoints.experts import ExpertsReader
 from moesaic.checkpoints.outline import Outline
 from moesaic.checkpoints.survey import Footprint, Group, Size, footprint, survey
 from moesaic.cli.generate import DenseFormatOption, FormatOption, RevisionOption
 from moesaic.cli.options import JsonOption
 from moesaic.cli.output import check_writable, publish
-from moesaic.integrations.transformers._version import require_transformers
+from moesaic.integrations.transformers._outline import expert_readers
 
 JSON_VERSION = 1  # Rises when a field is removed or changes its meaning.
 _GPU_HELP = "A GPU's name, as for plan, or cpu, cuda or cuda:N. Default: this machine's GPU, or else its CPU."
@@ -48,7 +46,7 @@ def inspect(
     except RuntimeError as error:
         raise ValueError(f"--gpu is {gpu}, which cannot be used: {error}") from error
     (conversion := Conversion(format, dense_format)).check()
-    sizes = survey(Outline(model, revision), gpu, conversion, _experts_by_transformers)
+    sizes = survey(Outline(model, revision), gpu, conversion, expert_readers)
     weights, capacity = footprint(sizes), _capacity(gpu)
     fits = None if capacity is None else weights.peak_bytes <= capacity
 
@@ -72,13 +70,6 @@ def inspect(
     publish(json_path, to_json, show)
     if refusal := next((group.refusal for group in sizes if group.refusal), None):
         raise RuntimeError(f"Some layers cannot run. {refusal}")
-
-
-def _experts_by_transformers(checkpoint: Outline) -> Sequence[ExpertsReader]:
-    require_transformers()
-    from moesaic.integrations.transformers._loading import expert_readers
-
-    return expert_readers(checkpoint)
 
 
 def _capacity(gpu: str) -> int | None:

@@ -10,12 +10,13 @@ import typer
 from moesaic.bench import display, plot
 from moesaic.bench.formats import DEFAULT_FORMAT, NO_INPUT_FORMAT
 from moesaic.bench.measure import measure
+from moesaic.bench.model_layers import checkpoint_workload
 from moesaic.bench.peers import LIBRARIES, TORCH
 from moesaic.bench.report import Report
 from moesaic.bench.results import Cell
 from moesaic.bench.routing import UNIFORM, check_routings
 from moesaic.bench.shapes import DEFAULT_RUN_SHAPE, EXPERTS, LINEARS, RANKS, find_shape
-from moesaic.bench.workload import check_supported, checkpoint_workload, random_workload
+from moesaic.bench.workload import ExpertWorkload, check_supported, random_workload
 from moesaic.cli.grid import bench_grid, check_results
 from moesaic.cli.options import (
     FORMAT_HELP,
@@ -77,7 +78,7 @@ def run(
     else:
         workload = checkpoint_workload(model, layer, formats, device, engine)
     result = measure(workload, tokens, with_peers=False)
-    routing = UNIFORM if model is None and workload.shape.kind == EXPERTS else None
+    routing = UNIFORM if isinstance(workload, ExpertWorkload) and workload.router is None else None
     report = Report.start(device)
     report.cells.append(Cell(workload.shape, formats, tokens, result, routing))
     publish(json_path, report.to_json, lambda console: display.print_run(console, report, why_no_gpu))

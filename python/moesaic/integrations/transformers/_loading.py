@@ -16,8 +16,6 @@ from moesaic._config import PLAIN_FORMATS, dtype_name
 from moesaic._experts import PLAIN_DTYPES
 from moesaic._native import resolve_device
 from moesaic.checkpoints.config import text_fields
-from moesaic.checkpoints.dense import Conversion
-from moesaic.checkpoints.experts import ExpertsReader
 from moesaic.checkpoints.files import Checkpoint
 from moesaic.checkpoints.schemes import read_scheme
 from moesaic.integrations.transformers._config import Config, conversion_of
@@ -74,12 +72,6 @@ def load_model(
         raise checkpoint.missing(min(report["missing_keys"]))
     model.config.name_or_path = model.name_or_path = checkpoint.name
     return model
-
-
-def expert_readers(checkpoint: Checkpoint) -> list[ExpertsReader]:
-    """Of any model that `from_pretrained` takes. No weight is read."""
-    skeleton = build_skeleton(checkpoint, model_config(checkpoint), torch.bfloat16)
-    return Replacement(skeleton, checkpoint, Conversion(), torch.bfloat16).expert_readers()
 
 
 def _take(options: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:

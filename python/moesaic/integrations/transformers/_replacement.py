@@ -81,8 +81,16 @@ class Replacement:
         self._stored_as = dict(self._find_stored_linears(model.all_tied_weights_keys))
         self._places: dict[torch.Tensor, str] = {}
 
-    def expert_readers(self) -> list[ExpertsReader]:
-        return [self._reader(name, _CPU) for name in self._experts]
+    def expert_readers(self, device: torch.device = _CPU) -> dict[str, ExpertsReader]:
+        return {name: self._reader(name, device) for name in self._experts}
+
+    def linear_shapes(self) -> dict[str, torch.Size]:
+        """Of those that are stored as they are used."""
+        return {name: self._names.state[f"{name}.weight"].shape for name in self._stored_as}
+
+    def stored_linear(self, name: str) -> StoredModule:
+        shape = self._names.state[f"{name}.weight"].shape
+        return read_module(self._checkpoint, self._scheme, self._stored_as[name], shape)
 
     def the_rest(self) -> dict[str, torch.Tensor]:
         """What transformers is to load. Tensors that the model has no place for are not even fetched."""
@@ -120,7 +128,7 @@ class Replacement:
             return tensor.element_size()
         if name in self._experts:
             return self._reader(name, _CPU).num_weights * bytes_per_weight(self._experts_format(name))
-        stored = self._stored_linear(name)
+        stored = self.stored_linear(name)
         return stored.weights.shape.numel() * bytes_per_weight(self._linear_formats(name, stored)[0])
 
     def put_in(self, model: Any) -> None:
@@ -134,7 +142,7 @@ class Replacement:
         devices = {name: _device_of(model.get_submodule(name)) for name in (*self._linears, *self._experts)}
         read = self._find_read(model, devices)
 
-        num_matrices = len(self._linears) + sum(reader.num_matrices for reader in self.expert_readers())
+        num_matrices = len(self._linears) + sum(each.num_matrices for each in self.expert_readers().values())
         with progress_bar(f"Loading {self._checkpoint.name}", num_matrices) as advance:
             for name in self._linears:
                 if name not in read:
@@ -232,17 +240,13 @@ class Replacement:
     def _experts_format(self, name: str) -> str:
         return self._choices.format or self._reader(name, _CPU).stored_format(self._dtype)
 
-    def _stored_linear(self, name: str) -> StoredModule:
-        shape = self._names.state[f"{name}.weight"].shape
-        return read_module(self._checkpoint, self._scheme, self._stored_as[name], shape)
-
     def _linear_formats(self, name: str, stored: StoredModule) -> tuple[str, str | None]:
         is_covered = not self._experts and name != self._head
         return self._choices.of_linear(stored, self._dtype, is_covered)
 
     def _linear(self, name: str, module: Any, device: torch.device) -> Linear:
         if name in self._stored_as:
-            stored = self._stored_linear(name)
+            stored = self.stored_linear(name)
             if stored.bias is None or module.bias is None:  # Otherwise the stored one, which may be FP32.
                 stored = stored._replace(bias=module.bias)
         else:
@@ -255,7 +259,7 @@ class Replacement:
         return build_linear(stored, format, input_format, device)
 
     def _give_back(self, name: str, module: torch.nn.Module, device: torch.device) -> None:
-        stored = self._stored_linear(name)
+        stored = self.stored_linear(name)
         del module.weight, module._buffers[_PLACE]
         module.weight = torch.nn.Parameter(
             as_finite(stored.place, decode(stored.weights), device, self._dtype)
