@@ -11,8 +11,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import moesaic as ms
+from moesaic.checkpoints.dense import Conversion
 from moesaic.checkpoints.outline import Outline
 from moesaic.checkpoints.survey import survey
+from moesaic.integrations.transformers._outline import expert_readers
 from tiny_models import edit_json, edit_tensors, skip_if_it_cannot_run
 
 FOLDER = Path(__file__).parents[1] / "data/checkpoints"
@@ -60,13 +62,17 @@ def folder(request, tmp_path):
     return folder
 
 
+def inspected(folder, gpu):
+    return survey(Outline(folder), gpu, Conversion(), expert_readers)
+
+
 def outcome(folder):
     """All that the files decide, through each of the three ways in."""
     values = load_file(folder / "expected.safetensors")
     block, model = ms.load_moe(folder, layer=0), ms.from_pretrained(folder)
     skip_if_it_cannot_run(model.config.model_type)
     logits = model(values["input_ids"]).logits
-    return block(values["x"]).tolist(), logits.tolist(), survey(Outline(folder), "rtx-pro-6000")
+    return block(values["x"]).tolist(), logits.tolist(), inspected(folder, "rtx-pro-6000")
 
 
 def rewrite(folder, change):
@@ -194,7 +200,7 @@ def refusals(folder, x):
     count = 0
     for run in (
         lambda: ms.load_moe(folder, layer=0)(x).isfinite().all(),
-        lambda: survey(Outline(folder), "h100"),
+        lambda: inspected(folder, "h100"),
     ):
         try:
             assert run()
