@@ -1,5 +1,6 @@
 """From a stored matrix to the part of it that a layer takes, in the layer's format and on its device."""
 
+import math
 from collections.abc import Iterable
 from functools import cache
 from typing import TypeVar, cast
@@ -50,10 +51,15 @@ def convert(
     (outer_rows, rows), (outer_columns, columns) = (
         _widened(range(size)[part], step) for size, part in zip(matrix.shape, (rows, columns), strict=True)
     )
-    values = as_finite(
-        name, matrix[outer_rows, outer_columns], device, PLAIN_DTYPES.get(format, matrix.dtype)
-    )
-    return cut(name, values if format in PLAIN_DTYPES else encode(values, format), rows, columns)
+    stored = matrix[outer_rows, outer_columns]
+    if format in PLAIN_DTYPES:
+        return as_finite(name, stored, device, PLAIN_DTYPES[format])
+    # Nothing keeps the values, so the CPU quantises them where they lie in the mapped file.
+    is_in_place = device.type == "cpu" and stored.is_cpu and stored.stride(-1) == 1
+    values = stored if is_in_place else copy_to(stored, device)
+    _check_finite(name, stored, values)
+    quantized = encode(values, format)
+    return quantized if step == 1 else cut(name, quantized, rows, columns)
 
 
 @cache
@@ -78,11 +84,17 @@ def copy_to(stored: MatricesT, device: torch.device) -> MatricesT:
 
 def as_finite(name: str, stored: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     converted = copy_to(stored, device).to(dtype)
-    if all(extreme.isfinite() for extreme in converted.aminmax()):  # Much quicker than testing each.
-        return converted
+    _check_finite(name, stored, converted)
+    return converted
+
+
+def _check_finite(name: str, stored: torch.Tensor, converted: torch.Tensor) -> None:
+    if all(math.isfinite(extreme.item()) for extreme in converted.aminmax()):  # Quicker than testing each.
+        return
     if stored.isfinite().all():
         raise ValueError(
-            f"{name} reaches {stored.abs().max():g}, which is too large for {dtype}. Choose another format."
+            f"{name} reaches {stored.abs().max():g}, which is too large for {converted.dtype}. "
+            "Choose another format."
         )
     raise ValueError(f"{name} holds NaN or infinity. Fetch it again.")
 
