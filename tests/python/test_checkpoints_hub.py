@@ -1,6 +1,7 @@
 """From the hub, a model is read at one commit, and only what is needed is downloaded."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -39,6 +40,16 @@ def go_offline(monkeypatch):
 def folder(hub, tmp_path):
     hub.commit(folder := save(qwen3(), tmp_path / "model", sharded=True))
     return folder
+
+
+def test_saving_reads_the_commit_that_was_loaded_and_no_token_is_kept(hub, folder, tmp_path):
+    model = ms.from_pretrained(NAME, "mxfp4", token="not-a-real-token")
+    hub.commit(NVFP4)
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(
+        ms.load_moe(tmp_path / "saved", layer=1).experts.packed, expert_block(model).experts.packed
+    )
+    assert b"not-a-real-token" not in pickle.dumps(model)
 
 
 def test_only_the_layers_shards_are_downloaded(hub, folder):

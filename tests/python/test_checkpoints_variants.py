@@ -130,6 +130,8 @@ def test_layers_may_be_pruned_to_different_numbers_of_experts(name, tmp_path, mo
     assert_same_logits(ms.from_pretrained(folder), original)
     blocks = [ms.load_moe(each, layer=1) for each in (folder, save(smaller, tmp_path / "smaller"))]
     assert torch.equal(*(block(tokens()) for block in blocks))
+    ms.from_pretrained(folder, "mxfp4").save_pretrained(tmp_path / "saved")
+    assert ms.load_moe(tmp_path / "saved", layer=1).experts.num_experts == 4
     assert moesaic("inspect", folder).status == 0
     assert "layer 1: 4 experts" in moesaic("run", folder, "--layer", 1, "--device", "cpu").out
 

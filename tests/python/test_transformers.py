@@ -141,10 +141,6 @@ class TestFromPretrained:
         ms.from_pretrained(saved, "nvfp4")
         assert (counts, len(alive)) == ([1, 2, 3, 1, 2, 3], 0)
 
-    def test_saving_is_refused(self, saved, tmp_path):
-        with pytest.raises(ValueError, match="Keep the checkpoint"):
-            ms.from_pretrained(saved).save_pretrained(tmp_path)
-
     @pytest.mark.parametrize("key", [QUERY_KEY, "model.norm.weight", "model.layers.1.mlp.gate.weight"])
     def test_a_tensor_is_never_made_up(self, folder, key):
         edit_tensors(folder, lambda tensors: tensors.update({key: tensors[key][1:].clone()}))

@@ -1,5 +1,6 @@
 """transformers' own options in `from_pretrained`, `Config` in theirs, and models that also see."""
 
+import filecmp
 import pickle
 import re
 import shutil
@@ -194,6 +195,15 @@ def test_the_language_model_is_found_inside_one_that_sees(model_type, text, tmp_
     assert any(isinstance(module, ms.MoE) for module in model.modules())
     assert_same_logits(model, whole)
     assert model.generate(input_ids(), max_new_tokens=2).shape[1] == input_ids().shape[1] + 2
+
+    quantized = ms.from_pretrained(tmp_path, "nvfp4")
+    quantized.save_pretrained(tmp_path / "saved")
+    logits = (each(input_ids()).logits for each in (quantized, ms.from_pretrained(tmp_path / "saved")))
+    assert torch.equal(*logits)
+    type(whole).from_pretrained(tmp_path, quantization_config=ms.Config("nvfp4")).save_pretrained(
+        tmp_path / "whole"
+    )
+    assert filecmp.cmp(*(tmp_path / name / "model.safetensors" for name in ("saved", "whole")), shallow=False)
 
     edit_tensors(tmp_path, partial(store_in_fp8, transposes=model_type == "qwen3_vl_moe"))
     edit_json(tmp_path / "config.json", quantization_config={"quant_method": "fp8"})

@@ -103,14 +103,14 @@ def stack(matrices: Iterable[Matrices], count: int) -> Matrices:
     """Like `stack_experts`, but it holds one matrix at a time besides the result."""
     stacks: list[torch.Tensor] = []
     for idx, matrix in enumerate(matrices):
-        members = _members(matrix)
+        members = members_of(matrix)
         stacks = stacks or [member.new_empty(count, *member.shape) for member in members]
         for stacked, member in zip(stacks, members, strict=True):
             stacked[idx] = member
     return stacks[0] if isinstance(matrix, torch.Tensor) else QuantizedTensor(matrix.format, *stacks)
 
 
-def _members(matrix: Matrices) -> list[torch.Tensor]:
+def members_of(matrix: Matrices) -> list[torch.Tensor]:
     """In types and shapes that do not depend on how one expert's scales happened to be saved."""
     if isinstance(matrix, torch.Tensor):
         return [matrix]

@@ -40,7 +40,7 @@ class ExpertsReader:
     @property
     def modules(self) -> set[str]:
         """The stored modules that hold the share."""
-        matrices = (getattr(self._layout, role) for role in self._roles)
+        matrices = (getattr(self.layout, role) for role in self._roles)
         return {matrix.module.format(expert=idx) for matrix in matrices for idx in self._expert_ids}
 
     def stored_format(self, dtype: torch.dtype | None = None) -> str:
@@ -93,7 +93,7 @@ class ExpertsReader:
 
     @property
     def layer(self) -> int:
-        return layer_of(self._layout.up.module)
+        return layer_of(self.layout.up.module)
 
     @property
     def num_matrices(self) -> int:
@@ -113,7 +113,7 @@ class ExpertsReader:
         return self._ep.run_of(self.config.num_experts)
 
     @cached_property
-    def _layout(self) -> Layout:
+    def layout(self) -> Layout:
         def is_stored(layout: Layout) -> bool:
             modules = (getattr(layout, role).module for role in self._roles)
             return any(
@@ -125,13 +125,19 @@ class ExpertsReader:
     def _share(self, format: str) -> Share:
         return find_share(self.config, format, tp=self._tp, ep=self._ep)
 
+    def first_stored(self) -> StoredModule:
+        return next(self._stored("up"))
+
+    def stored_by_role(self) -> dict[str, list[StoredModule]]:
+        return {role: list(self._stored(role)) for role in self._roles}
+
     def all_stored(self) -> list[StoredModule]:
         return [stored for role in self._roles for stored in self._stored(role)]
 
     def _stored(self, role: str) -> Iterator[StoredModule]:
         """The whole of one matrix, for each of the share's experts."""
         config = self.config
-        matrix: Matrix = getattr(self._layout, role)
+        matrix: Matrix = getattr(self.layout, role)
         num_rows, k = oriented(role, config.intermediate, config.expert_hidden)
 
         def read(module: str, *experts: int) -> StoredModule:
@@ -180,7 +186,7 @@ class ExpertsReader:
     def _experts_place(self, share: Share) -> str:
         keys = filter(None, (find_key(self._checkpoint, module) for module in self.modules))
         files = sorted({self._checkpoint.shard_names[key] for key in keys})
-        block = self._layout.up.module.partition(".experts.")[0]
+        block = self.layout.up.module.partition(".experts.")[0]
         counting = f", counted from expert {share.experts.start}" if share.experts.start else ""
         return f"the experts of {block} in {', '.join(files)} of {self._checkpoint.name}{counting}"
 

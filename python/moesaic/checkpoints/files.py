@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from moesaic.checkpoints.hub import Repository
 
 CONFIG_FILE = "config.json"
-_INDEX_FILE = "model.safetensors.index.json"
+INDEX_FILE = "model.safetensors.index.json"
 _WEIGHTS_FILE = "model.safetensors"
 _ADAPTER_FILE = "adapter_config.json"
 _REPEATS = re.compile(r"(language_model\.){2,}")  # Some releases of transformers add one with each saving.
@@ -42,6 +42,12 @@ class Checkpoint:
                 "Load it with peft, call merge_and_unload(), and save the result in a folder of its own."
             )
         self.config = self.read_fields(CONFIG_FILE)
+
+    def opener(self) -> Callable[[], "Checkpoint"]:
+        """Opens the same files again, also from another working directory. It holds none of them open."""
+        if isinstance(self._source, Path):
+            return partial(Checkpoint, self._source.absolute())
+        return partial(Checkpoint, self.name, **self._source.pinned())
 
     def has_file(self, file_name: str) -> bool:
         return self._find(file_name) is not None
@@ -114,11 +120,11 @@ class Checkpoint:
             if not _stays_inside(name):
                 raise self.config.refusal("transformers_weights", "a file inside the checkpoint's folder")
             return name
-        if not self.has_file(_INDEX_FILE):
+        if not self.has_file(INDEX_FILE):
             return _WEIGHTS_FILE
         # Saving a model as one file leaves the index of its earlier shards behind.
         has_file = self.has_file if isinstance(self._source, Path) else self._source.has
-        return _WEIGHTS_FILE if has_file(_WEIGHTS_FILE) else _INDEX_FILE
+        return _WEIGHTS_FILE if has_file(_WEIGHTS_FILE) else INDEX_FILE
 
     @cached_property
     def _index(self) -> dict[str, str] | None:

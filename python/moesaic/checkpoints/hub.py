@@ -18,6 +18,11 @@ class Repository:
         if path := self.download(first_file):
             self._revision = path.parent.name
 
+    def pinned(self) -> dict[str, Any]:
+        """The options that find the same files again. A token is left out, since they may be pickled."""
+        kept = {key: value for key, value in self._options.items() if key not in ("token", "force_download")}
+        return {"revision": self._revision, **kept}
+
     def download(self, file_name: str) -> Path | None:
         """None if there is no such file, or if it is among the `unreached`."""
         if file_name not in self._paths:

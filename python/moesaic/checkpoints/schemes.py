@@ -25,6 +25,9 @@ class Formats(NamedTuple):
     weights: str
     inputs: str | None
 
+    def __str__(self) -> str:
+        return f"{self.weights} weights with {self.inputs or '16-bit'} inputs"
+
 
 Claim = Formats | ValueError  # What the config says of some modules, or why we cannot read those.
 
@@ -83,10 +86,13 @@ def _claim(read: Callable[[Fields], Formats], fields: Fields) -> Claim:
         return error
 
 
-def read_scheme(checkpoint: Checkpoint) -> Scheme:
-    config = checkpoint.config
+def quantization_fields(config: Fields) -> Fields:
     holder = config if config.has("quantization_config") else config.section("text_config")
-    fields = holder.section("quantization_config")
+    return holder.section("quantization_config")
+
+
+def read_scheme(checkpoint: Checkpoint) -> Scheme:
+    config, fields = checkpoint.config, quantization_fields(checkpoint.config)
     method = fields.name("quant_method")
     if method.startswith("modelopt") or (
         not method and (fields.has("quant_algo") or fields.has("quantization"))
@@ -112,7 +118,7 @@ def _read_mxfp4(fields: Fields) -> Scheme:
     return Scheme("mxfp4", fields.source, defaults=[Formats("mxfp4", None)])
 
 
-_MODELOPT_ALGORITHMS = {
+MODELOPT_ALGORITHMS = {
     "nvfp4": Formats("nvfp4", "nvfp4"),
     "w4a16_nvfp4": Formats("nvfp4", None),
     "mxfp4": Formats("mxfp4", "mxfp4"),
@@ -142,8 +148,8 @@ def _modelopt_layers(fields: Fields) -> dict[str, Claim]:
 
 
 def _modelopt_formats(fields: Fields, key: str = "quant_algo") -> Formats:
-    if (formats := _MODELOPT_ALGORITHMS.get(fields.name(key))) is None:
-        raise fields.refusal(key, f"one of {', '.join(_MODELOPT_ALGORITHMS).upper()}. {REQUANTIZE}")
+    if (formats := MODELOPT_ALGORITHMS.get(fields.name(key))) is None:
+        raise fields.refusal(key, f"one of {', '.join(MODELOPT_ALGORITHMS).upper()}. {REQUANTIZE}")
     if (size := scale_block(formats.weights)[1]) and fields.size("group_size", default=size) != size:
         raise fields.refusal("group_size", f"{size} for {formats.weights}")
     return formats
@@ -177,12 +183,12 @@ def _read_fp8(fields: Fields, config: Fields) -> Scheme:
 # By `num_bits`, `strategy` and `group_size`.
 _Arguments = tuple[int, str, int]
 _MICROSCALED = {(4, "tensor_group", 16): "nvfp4", (4, "group", 32): "mxfp4", (8, "group", 32): "mxfp8"}
-_CT_WEIGHTS: dict[_Arguments, str] = _MICROSCALED | {
+CT_WEIGHTS: dict[_Arguments, str] = _MICROSCALED | {
     (8, "tensor", 0): "fp8_tensor",
     (8, "channel", 0): "fp8_channel",
     (8, "block", 0): "fp8_block",
 }
-_CT_INPUTS: dict[_Arguments, str] = _MICROSCALED | {
+CT_INPUTS: dict[_Arguments, str] = _MICROSCALED | {
     (8, "tensor", 0): "fp8_tensor",
     (8, "token", 0): "fp8_channel",
     (8, "group", 128): "fp8_block",
@@ -234,13 +240,13 @@ def _kept_experts(fields: Fields) -> dict[int, int]:
 
 
 def _ct_formats(group: Fields) -> Formats:
-    return Formats(_ct_format(group, "weights", _CT_WEIGHTS), _ct_inputs(group))
+    return Formats(_ct_format(group, "weights", CT_WEIGHTS), _ct_inputs(group))
 
 
 def _ct_inputs(group: Fields) -> str | None:
     if not group.has("input_activations"):
         return None
-    format = _ct_format(group, "input_activations", _CT_INPUTS)
+    format = _ct_format(group, "input_activations", CT_INPUTS)
     # One scale for a whole batch would make a token depend on the others, so each gets its own.
     is_dynamic = group.section("input_activations").values.get("dynamic") is True
     return "fp8_channel" if format == "fp8_tensor" and is_dynamic else format

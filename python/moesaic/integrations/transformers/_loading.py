@@ -58,12 +58,18 @@ def load_model(
     _check_settings(checkpoint, options)
     skeleton = build_skeleton(checkpoint, model_config(checkpoint, options), dtype)
     replacement = Replacement(skeleton, checkpoint, conversion_of(choices), dtype, device)
+    return fill(skeleton, replacement, choices, model_options)
+
+
+def fill(skeleton: Any, replacement: Replacement, choices: Config, model_options: dict[str, Any]) -> Any:
+    """A model like the skeleton, with the weights of the replacement's checkpoint."""
+    checkpoint = replacement.checkpoint
     with _no_progress_bar():
         model, report = type(skeleton).from_pretrained(
             None,
             config=skeleton.config,
             state_dict=replacement.the_rest(),
-            dtype=dtype,
+            dtype=replacement.dtype,
             quantization_config=Prepared(choices, replacement),
             output_loading_info=True,
             **{"generation_config": generation_config(checkpoint)} | model_options,
@@ -115,7 +121,7 @@ def _no_progress_bar() -> Iterator[None]:
 
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
-    """Pickled models name this function, so it stays in this module."""
+    """The `save_pretrained` of models that the first release pickled, which name it in this module."""
     raise ValueError(
         "This model's weights are packed for moesaic's layers, which is no format to store. "
         "Keep the checkpoint that it was loaded from."

@@ -68,12 +68,12 @@ class Quantizer(HfQuantizer):
         return self._replacement.element_bytes(param)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        from moesaic.integrations.transformers._loading import _refuse_to_save
+        from moesaic.integrations.transformers._saving import Saver  # Which loads through this module.
 
         replacement, self._replacement = self._replacement, None
         assert replacement is not None
         replacement.put_in(model)
-        model.save_pretrained = _refuse_to_save
+        model.save_pretrained = Saver.of(model, replacement.checkpoint.opener(), replacement.dtype)
         return model.eval().requires_grad_(False)
 
     def is_serializable(self) -> bool:

@@ -5,7 +5,7 @@ them. After it, our layers are built from the checkpoint, one at a time, where i
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -54,7 +54,7 @@ class Replacement:
         keeps_towers: bool = False,
     ) -> None:
         """`model` has no weights yet. Without a `device`, each layer goes where transformers puts it."""
-        self._checkpoint, self._choices, self._dtype, self._device = checkpoint, choices, dtype, device
+        self.checkpoint, self._choices, self.dtype, self._device = checkpoint, choices, dtype, device
         self._scheme, self._family = read_scheme(checkpoint), find_family(checkpoint.config)
         towers = find_towers(model)
         self._dropped = [] if keeps_towers else towers
@@ -84,28 +84,37 @@ class Replacement:
     def expert_readers(self, device: torch.device = _CPU) -> dict[str, ExpertsReader]:
         return {name: self._reader(name, device) for name in self._experts}
 
+    def stored_key(self, target: str) -> str | None:
+        """Of the tensor that goes into this entry of the model's state as it is."""
+        source = self._names.direct_source(target)
+        return None if source is None else source.key
+
+    def is_stacked_on_loading(self, name: str) -> bool:
+        """Whether these experts are stored one by one, under names that transformers itself reads."""
+        return any(".experts.0." in source.key for source in self._names.sources.get(f"{name}.down_proj", ()))
+
     def linear_shapes(self) -> dict[str, torch.Size]:
         """Of those that are stored as they are used."""
         return {name: self._names.state[f"{name}.weight"].shape for name in self._stored_as}
 
     def stored_linear(self, name: str) -> StoredModule:
         shape = self._names.state[f"{name}.weight"].shape
-        return read_module(self._checkpoint, self._scheme, self._stored_as[name], shape)
+        return read_module(self.checkpoint, self._scheme, self._stored_as[name], shape)
 
     def the_rest(self) -> dict[str, torch.Tensor]:
         """What transformers is to load. Tensors that the model has no place for are not even fetched."""
         state = {}
         for target, sources in self._names.sources.items():
             for key, plain_key, operations, _ in () if self._is_taken(target) else sources:
-                if is_quantized(self._checkpoint, key):  # No layer of ours runs this one, so it is expanded.
-                    weights = read_module(self._checkpoint, self._scheme, module_of(key), None).weights
-                    state[plain_key] = as_finite(key, decode(weights), _CPU, self._dtype)
+                if is_quantized(self.checkpoint, key):  # No layer of ours runs this one, so it is expanded.
+                    weights = read_module(self.checkpoint, self._scheme, module_of(key), None).weights
+                    state[plain_key] = as_finite(key, decode(weights), _CPU, self.dtype)
                 else:
-                    state[plain_key] = copy_to(self._checkpoint.tensor(key), _CPU)
+                    state[plain_key] = copy_to(self.checkpoint.tensor(key), _CPU)
                 if not operations:
                     expected = self._names.state[target].shape
-                    check_shape(self._checkpoint.place(key), state[plain_key].shape, expected)
-        self._checkpoint.release()
+                    check_shape(self.checkpoint.place(key), state[plain_key].shape, expected)
+        self.checkpoint.release()
         return state
 
     def take_out(self, model: Any) -> None:
@@ -143,18 +152,16 @@ class Replacement:
         read = self._find_read(model, devices)
 
         num_matrices = len(self._linears) + sum(each.num_matrices for each in self.expert_readers().values())
-        with progress_bar(f"Loading {self._checkpoint.name}", num_matrices) as advance:
+        with progress_bar(f"Loading {self.checkpoint.name}", num_matrices) as advance:
             for name in self._linears:
                 if name not in read:
                     _swap(model, name, self._linear(name, model.get_submodule(name), devices[name]))
                 elif name in self._stored_as:
                     self._give_back(name, model.get_submodule(name), devices[name])
-                self._checkpoint.release()
+                self.checkpoint.release()
                 advance()
-            for name, config in self._experts.items():
-                format, input_format = self._experts_format(name), self._choices.input_format
-                check_runnable(config, format, input_format, devices[name])
-                _swap(model, name, self._reader(name, devices[name]).moe(format, input_format, advance))
+            for name in self._experts:
+                _swap(model, name, self._moe(name, self._choices.input_format, devices[name], advance))
         keep_fp32(model)
 
     def _find_read(self, model: Any, devices: dict[str, torch.device]) -> set[str]:
@@ -166,7 +173,7 @@ class Replacement:
             if self._family is not None:  # Its blocks still serve, as DeepSeek-V4's do in transformers 5.17.
                 return set()
             raise ValueError(
-                f"transformers cannot run {self._checkpoint.name} on text in {self._dtype}: {error!r}"
+                f"transformers cannot run {self.checkpoint.name} on text in {self.dtype}: {error!r}"
             ) from error
 
     def _reshape(self, model: Any) -> None:
@@ -187,7 +194,7 @@ class Replacement:
             )
             if reason is not None:
                 raise ValueError(
-                    f"The experts of {self._checkpoint.name} are {type(module).__name__}, which moesaic "
+                    f"The experts of {self.checkpoint.name} are {type(module).__name__}, which moesaic "
                     f"cannot run. {reason} {_ALONE}."
                 )
             num_experts, hidden, intermediate = sizes_of(module)
@@ -199,7 +206,7 @@ class Replacement:
         """A subclass computes something else, and a router's choices should not move."""
         if type(module) is not torch.nn.Linear or _ROUTERS.intersection(name.split(".")):
             return False
-        if module.weight.dtype != self._dtype or any(re.search(key, f"{name}.weight") for key in in_fp32):
+        if module.weight.dtype != self.dtype or any(re.search(key, f"{name}.weight") for key in in_fp32):
             return False
         sizes = {"in_features": module.in_features, "out_features": module.out_features, "num_tokens": 1}
         return supports(format="bf16", gpu=self._device or _CPU, **sizes)[0]
@@ -209,7 +216,7 @@ class Replacement:
         for name in self._linears:
             if (source := self._names.direct_source(target := f"{name}.weight")) is None:
                 continue
-            is_tied = target in ties and not is_quantized(self._checkpoint, source.key)
+            is_tied = target in ties and not is_quantized(self.checkpoint, source.key)
             if not is_tied and target not in ties.values():
                 yield name, module_of(source.key)
 
@@ -225,7 +232,7 @@ class Replacement:
             for target in self._names.sources
             if not self._is_taken(target)
             and (source := self._names.direct_source(target))
-            and (tensor := self._checkpoint.tensor(source.key)).dtype == torch.float32
+            and (tensor := self.checkpoint.tensor(source.key)).dtype == torch.float32
         }
         has_fp32_logits = self._family is not None and self._family.has_fp32_logits
         for key in list(fp32_keys(model, list(self._experts), stored, has_fp32_logits)):
@@ -235,24 +242,29 @@ class Replacement:
         return widened
 
     def _reader(self, name: str, device: torch.device) -> ExpertsReader:
-        return ExpertsReader(self._checkpoint, self._experts[name], [self._layouts[name]], device)
+        return ExpertsReader(self.checkpoint, self._experts[name], [self._layouts[name]], device)
 
     def _experts_format(self, name: str) -> str:
-        return self._choices.format or self._reader(name, _CPU).stored_format(self._dtype)
+        return self._choices.format or self._reader(name, _CPU).stored_format(self.dtype)
+
+    def _moe(
+        self, name: str, input_format: str | None, device: torch.device, advance: Callable[[], None]
+    ) -> torch.nn.Module:
+        format = self._experts_format(name)
+        check_runnable(self._experts[name], format, input_format, device)
+        return self._reader(name, device).moe(format, input_format, advance)
 
     def _linear_formats(self, name: str, stored: StoredModule) -> tuple[str, str | None]:
         is_covered = not self._experts and name != self._head
-        return self._choices.of_linear(stored, self._dtype, is_covered)
+        return self._choices.of_linear(stored, self.dtype, is_covered)
 
-    def _linear(self, name: str, module: Any, device: torch.device) -> Linear:
+    def _linear(self, name: str, module: Any, device: torch.device) -> torch.nn.Module:
         if name in self._stored_as:
             stored = self.stored_linear(name)
             if stored.bias is None or module.bias is None:  # Otherwise the stored one, which may be FP32.
                 stored = stored._replace(bias=module.bias)
         else:
-            stored = StoredModule(
-                f"{name} of {self._checkpoint.name}", module.weight, None, None, module.bias
-            )
+            stored = StoredModule(f"{name} of {self.checkpoint.name}", module.weight, None, None, module.bias)
         format, input_format = self._linear_formats(name, stored)
         if name not in self._stored_as and format in PLAIN_DTYPES:
             return Linear(stored.weights, bias=stored.bias)  # It shares the tensor, so a tie holds.
@@ -262,7 +274,7 @@ class Replacement:
         stored = self.stored_linear(name)
         del module.weight, module._buffers[_PLACE]
         module.weight = torch.nn.Parameter(
-            as_finite(stored.place, decode(stored.weights), device, self._dtype)
+            as_finite(stored.place, decode(stored.weights), device, self.dtype)
         )
 
 

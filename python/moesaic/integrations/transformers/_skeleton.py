@@ -9,7 +9,7 @@ import transformers
 from moesaic.checkpoints.config import MAX_LAYERS, model_type, text_fields
 from moesaic.checkpoints.files import Checkpoint
 
-_GENERATION_FILE = "generation_config.json"
+GENERATION_FILE = "generation_config.json"
 _NAMES = ("model_type", "hidden_act", "mlp_hidden_act", "dtype", "torch_dtype")
 _OTHER_SENSES = re.compile(r"vis(ion|ual)|image|video|audio|modal|projector|connector|merger")
 
@@ -35,9 +35,9 @@ def model_config(checkpoint: Checkpoint, settings: dict[str, Any] | None = None)
 
 
 def generation_config(checkpoint: Checkpoint) -> Any:
-    if not checkpoint.has_file(_GENERATION_FILE):
+    if not checkpoint.has_file(GENERATION_FILE):
         return None
-    fields = checkpoint.read_fields(_GENERATION_FILE)
+    fields = checkpoint.read_fields(GENERATION_FILE)
     try:
         return transformers.GenerationConfig.from_dict(fields.values | {"use_mtp": None})
     except Exception as error:
