@@ -13,8 +13,9 @@ from safetensors.torch import load_file, save_file
 import moesaic as ms
 from moesaic.checkpoints.dense import Conversion
 from moesaic.checkpoints.outline import Outline
-from moesaic.checkpoints.survey import survey
+from moesaic.checkpoints.survey import add_up, list_items
 from moesaic.integrations.transformers._outline import expert_readers
+from moesaic.integrations.vllm._forecast import forecast
 from tiny_models import edit_json, edit_tensors, skip_if_it_cannot_run
 
 FOLDER = Path(__file__).parents[1] / "data/checkpoints"
@@ -62,8 +63,9 @@ def folder(request, tmp_path):
     return folder
 
 
-def inspected(folder, gpu):
-    return survey(Outline(folder), gpu, Conversion(), expert_readers)
+def survey(checkpoint, gpu):
+    items = list(list_items(checkpoint, gpu, Conversion(), expert_readers))
+    return add_up(items), forecast(checkpoint, items, gpu)
 
 
 def outcome(folder):
@@ -72,7 +74,7 @@ def outcome(folder):
     block, model = ms.load_moe(folder, layer=0), ms.from_pretrained(folder)
     skip_if_it_cannot_run(model.config.model_type)
     logits = model(values["input_ids"]).logits
-    return block(values["x"]).tolist(), logits.tolist(), inspected(folder, "rtx-pro-6000")
+    return block(values["x"]).tolist(), logits.tolist(), survey(Outline(folder), "rtx-pro-6000")
 
 
 def rewrite(folder, change):
@@ -200,7 +202,7 @@ def refusals(folder, x):
     count = 0
     for run in (
         lambda: ms.load_moe(folder, layer=0)(x).isfinite().all(),
-        lambda: inspected(folder, "h100"),
+        lambda: survey(Outline(folder), "h100"),
     ):
         try:
             assert run()

@@ -2,13 +2,15 @@
 
 import json
 import re
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 
 import moesaic as ms
-from tiny_models import family, save
+from moesaic.integrations.vllm._schemes import EXPERT_SOURCES
+from tiny_models import edit_json, family, save
 
 MIXED = Path(__file__).parents[1] / "data/checkpoints/modelopt_mixed"
 
@@ -57,6 +59,40 @@ def test_inspect_gives_the_memory_that_loading_takes(name, formats, moesaic, tmp
     assert memory["loaded_bytes"] == pytest.approx(sum(tensors.values()), rel=0.03)
     assert memory["loaded_bytes"] < memory["peak_bytes"] < memory["capacity_bytes"]
     assert memory["fits"] is True
+
+
+@pytest.mark.parametrize(
+    ("name", "gpu", "experts", "projections"),
+    [
+        ("modelopt_nvfp4", "h100", None, None),
+        ("modelopt_nvfp4", "b200", "tcgen05", "tcgen05"),
+        ("modelopt_mixed", "h100", None, "FP8 linear kernels are faster"),
+        ("modelopt_mixed", "cpu", None, None),
+        ("modelopt_fp8_channel", "cpu", "does not read fp8_channel weights", None),
+        ("gpt_oss", "h100", None, "a better kernel for this 16-bit layer"),
+        ("ct_gpt_oss", "cpu", "biased or interleaved experts", None),
+    ],
+)
+def test_inspect_says_what_the_vllm_plugin_would_take(moesaic, monkeypatch, name, gpu, experts, projections):
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    outcome = moesaic("inspect", MIXED.with_name(name), "--gpu", gpu, "--json", "-")
+    found = json.loads(outcome.out)["plugins"]["vllm"]
+    assert (outcome.status, [each["kind"] for each in found]) == (0, ["experts", "linear"])
+    for each, reason in zip(found, (experts, projections), strict=True):
+        assert each["objection"] is None if reason is None else reason in each["objection"]
+
+
+def test_what_inspect_says_of_vllm_follows_the_plugins_table_and_the_architecture(
+    moesaic, monkeypatch, tmp_path
+):
+    def text(folder):
+        return " ".join(moesaic("inspect", folder, "--gpu", "h100").out.split())
+
+    assert "would take the nvfp4 experts. It would leave the fp8_tensor projections to vLLM" in text(MIXED)
+    edit_json(shutil.copytree(MIXED, tmp_path / "model") / "config.json", architectures=["Step5ForCausalLM"])
+    assert re.search("would take no layer. .* the code of Step5ForCausalLM", text(tmp_path / "model"))
+    monkeypatch.delitem(EXPERT_SOURCES, "ModelOptNvFp4FusedMoE")
+    assert "would take no layer" in text(MIXED)
 
 
 def test_inspect_says_whether_a_format_makes_the_model_fit(moesaic, monkeypatch, tmp_path):

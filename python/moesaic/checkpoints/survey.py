@@ -1,7 +1,7 @@
 """What a checkpoint holds, by kind of layer, and whether the layers can run it. No weight is read."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -68,6 +68,8 @@ class Item(NamedTuple):
     loaded_bytes: int  # Without our padding.
     matrix: tuple[int, ...] = ()  # A linear layer's output and input sizes.
     experts: ExpertsConfig | None = None
+    module: str = ""  # A linear layer's name.
+    stored: StoredModule | None = None  # A linear layer, or the first matrix of the experts.
 
 
 class Footprint(NamedTuple):
@@ -109,10 +111,9 @@ def footprint(sizes: dict[Group, Size]) -> Footprint:
     return Footprint(total, total + largest)
 
 
-def survey(checkpoint: Outline, *arguments: Any) -> dict[Group, Size]:
-    """Adds up `list_items`, whose arguments it takes."""
+def add_up(items: Iterable[Item]) -> dict[Group, Size]:
     sizes: dict[Group, Size] = {}
-    for item in list_items(checkpoint, *arguments):
+    for item in items:
         size = sizes.setdefault(item.group, Size())
         size.stored_bytes += item.stored_bytes
         size.bytes_per_token += item.bytes_per_token
@@ -140,7 +141,8 @@ class _Survey:
             group, config, format = self._experts_group(reader), reader.config, self._conversion.format
             num_bytes = sum(tensor.nbytes for name in reader.modules for tensor in modules.pop(name))
             loaded = _loaded_bytes(group.format, format, reader.num_weights, num_bytes)
-            yield Item(group, num_bytes, num_bytes * config.top_k // config.num_experts, loaded, (), config)
+            per_token = num_bytes * config.top_k // config.num_experts
+            yield Item(group, num_bytes, per_token, loaded, experts=config, stored=reader.first_stored())
 
         for module, tensors in modules.items():
             kind, num_bytes = kinds[module], sum(tensor.nbytes for tensor in tensors)
@@ -160,7 +162,8 @@ class _Survey:
             elif kind == ROUTERS:
                 yield Item(Group(kind, name), num_bytes, num_bytes, num_bytes)
             else:
-                yield self._linear(kind, stored, num_bytes, is_covered=not readers and kind != HEAD)
+                item = self._linear(kind, stored, num_bytes, is_covered=not readers and kind != HEAD)
+                yield item._replace(module=module, stored=stored)
 
     def _kind(self, module: str) -> str:
         layer_idx = _LAYER_IDX.search(module)

@@ -1,5 +1,6 @@
 """`moesaic inspect`."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import torch
@@ -12,16 +13,18 @@ from moesaic._plan import name_or_index
 from moesaic.bench.memory import available_host_bytes
 from moesaic.checkpoints.dense import Conversion
 from moesaic.checkpoints.outline import Outline
-from moesaic.checkpoints.survey import Footprint, Group, Size, footprint, survey
+from moesaic.checkpoints.survey import Footprint, Group, Size, add_up, footprint, list_items
 from moesaic.cli.generate import DenseFormatOption, FormatOption, RevisionOption
 from moesaic.cli.options import JsonOption
 from moesaic.cli.output import check_writable, publish
 from moesaic.integrations.transformers._outline import expert_readers
+from moesaic.integrations.vllm._forecast import Verdict, forecast
 
 JSON_VERSION = 1  # Rises when a field is removed or changes its meaning.
 _GPU_HELP = "A GPU's name, as for plan, or cpu, cuda or cuda:N. Default: this machine's GPU, or else its CPU."
 _HEADINGS = ("layers", "format", "inputs", "runs in", "stored", "per token", "share")
 _NUM_TEXT_COLUMNS = 4
+_PLUGIN_KINDS = {"experts": "experts", "linear": "projections"}
 # As their makers give them. Each card has a few per cent more, of which its driver takes some.
 _GIGABYTES = {"h100": 80, "h200": 141, "b200": 180, "rtx-pro-6000": 96, "rtx-5090": 32, "dgx-spark": 128}
 
@@ -36,7 +39,7 @@ def inspect(
 ) -> None:
     """Show each kind of layer's format and bytes per token, and whether the model can run and fits.
 
-    No weights are read or downloaded.
+    It also says which layers the vLLM plugin would take. No weights are read or downloaded.
     """
     check_writable(json_path)
     if gpu is None:
@@ -46,7 +49,9 @@ def inspect(
     except RuntimeError as error:
         raise ValueError(f"--gpu is {gpu}, which cannot be used: {error}") from error
     (conversion := Conversion(format, dense_format)).check()
-    sizes = survey(Outline(model, revision), gpu, conversion, expert_readers)
+    checkpoint = Outline(model, revision)
+    items = list(list_items(checkpoint, gpu, conversion, expert_readers))
+    sizes, in_vllm = add_up(items), forecast(checkpoint, items, gpu)
     weights, capacity = footprint(sizes), _capacity(gpu)
     fits = None if capacity is None else weights.peak_bytes <= capacity
 
@@ -61,11 +66,14 @@ def inspect(
                 for group, size in sizes.items()
             ],
             "memory": weights._asdict() | {"capacity_bytes": capacity, "fits": fits},
+            "plugins": {"vllm": [verdict._asdict() for verdict in in_vllm]},
         }
 
     def show(console: Console) -> None:
         _print_layers(console, f"{model} on {device.name}", sizes)
         console.print(_verdict(weights, capacity))
+        for line in _plugin_lines(in_vllm):
+            console.print(line)
 
     publish(json_path, to_json, show)
     if refusal := next((group.refusal for group in sizes if group.refusal), None):
@@ -91,6 +99,16 @@ def _verdict(weights: Footprint, capacity: int | None) -> str:
         return f"{text} They do not fit in {_bytes_text(capacity)}."
     spare = _bytes_text(capacity - weights.loaded_bytes)
     return f"{text} They fit in {_bytes_text(capacity)}, and leave {spare}."
+
+
+def _plugin_lines(verdicts: list[Verdict]) -> Iterator[str]:
+    layers: dict[str | None, list[str]] = {}  # By the objection.
+    for kind, format, objection in verdicts:
+        layers.setdefault(objection, []).append(f"{format} {_PLUGIN_KINDS[kind]}")
+    taken = " and the ".join(layers.pop(None, []))
+    yield f"The vLLM plugin would take {f'the {taken}' if taken else 'no layer'}."
+    for objection, names in layers.items():
+        yield f"It would leave the {' and the '.join(names)} to vLLM: {str(objection).removesuffix('.')}."
 
 
 def _print_layers(console: Console, title: str, sizes: dict[Group, Size]) -> None:

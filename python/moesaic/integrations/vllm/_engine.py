@@ -14,20 +14,12 @@ from moesaic._experts import STORED_SCALE_FORMATS
 from moesaic._native import DeviceSpec, lib, why_no_gpu
 from moesaic._plan import name_or_index, supports
 from moesaic.checkpoints.inputs import has_tensor_cores
+from moesaic.integrations.vllm._objections import model_objection, why_gpu_is_slower
 from moesaic.integrations.vllm._schemes import Scheme
 from moesaic.integrations.vllm._settings import Settings
 
 # These fill the parameters from a checkpoint. The others restore tensors in the layout of vLLM's kernels.
 _LOADERS = ("DefaultModelLoader", "DummyModelLoader", "RunaiModelStreamerLoader")
-
-# Most of vllm.models is fused by hand around particular kernels. These reach a layer through its method only.
-_PLAIN_MODELS = ("vllm.model_executor.models.", "vllm.models.nemotron_h.", "vllm.models.qwen3_5.")
-_MODELS = {
-    "linear": _PLAIN_MODELS,
-    "experts": (*_PLAIN_MODELS, "vllm.models.deepseek_v32.", "vllm.models.deepseek_v4."),
-}
-# Those among them that read or rewrite their layers' weights, by a word in the module's name.
-_OTHER_MODELS = ("transformers", "k2_horizon", "dflash", "dspark")
 
 
 @dataclass(frozen=True)
@@ -86,8 +78,8 @@ class Engine:
             return f"the platform is {current_platform.device_name}, but must be CUDA or the CPU"
         if current_platform.is_cuda() and (reason := why_no_gpu()):
             return reason
-        if self.generation == 10:
-            return self.slower("vLLM's kernels use this GPU's tcgen05 instructions, and ours do not")
+        if reason := why_gpu_is_slower(self.generation):
+            return self.slower(reason)
         return None
 
     def _option_objection(self, kind: str) -> str | None:
@@ -119,13 +111,7 @@ class Engine:
     def _model_objection(self, kind: str) -> str | None:
         model_class, architecture = get_model_architecture(self.model_config)
         modules = [base.__module__ for base in model_class.__mro__ if issubclass(base, torch.nn.Module)]
-        if all(
-            module.startswith(("torch.", *_MODELS[kind]))
-            and not any(word in module for word in _OTHER_MODELS)
-            for module in modules
-        ):
-            return None
-        return f"the code of {architecture} may use vLLM's kernels or their weights directly"
+        return model_objection(kind, architecture, modules)
 
 
 def _can_take(scheme: Scheme, input_format: str) -> bool:

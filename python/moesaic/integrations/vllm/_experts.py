@@ -17,13 +17,12 @@ from moesaic._plan import supports
 from moesaic._quantized import cut_multiple
 from moesaic.integrations.vllm._engine import Engine
 from moesaic.integrations.vllm._kernel import new_kernel
+from moesaic.integrations.vllm._objections import cut_objection, layout_objection
 from moesaic.integrations.vllm._parameters import SourceParameters
 from moesaic.integrations.vllm._schemes import FP8_BLOCK, Scheme, experts_scheme
 from moesaic.integrations.vllm._summary import Formats
 
 _LAYER_CLASSES = ("RoutedExperts", "GptOssRoutedExperts")
-_GPT_OSS_SOURCES = ("GptOssMxfp4MoEMethod", "UnquantizedFusedMoEMethod")
-_BIASED_SOURCES = (*_GPT_OSS_SOURCES, "Mxfp4MoEMethod", "Fp8MoEMethod")
 
 
 def can_implement(engine: Engine, layer: Any, source: Any) -> tuple[bool, str | None]:
@@ -37,19 +36,14 @@ def can_implement(engine: Engine, layer: Any, source: Any) -> tuple[bool, str | 
         return False, "shared experts are fused with the routed ones"
     if (activation := _activation(layer)) is None:
         return False, f"we lack the activation {layer.activation.value} with this model's constants"
-    if (config.has_bias and source_name not in _BIASED_SOURCES) or (
-        _is_interleaved(layer) and source_name not in _GPT_OSS_SOURCES
-    ):
-        return False, f"we do not read biased or interleaved experts from {source_name}"
+    if (reason := layout_objection(source_name, config.has_bias, _is_interleaved(layer))) is not None:
+        return False, reason
     if (reason := _parallel_objection(engine, layer)) is not None:
         return False, reason
 
-    intermediate, multiple = _intermediate(config, source), cut_multiple(scheme.format)
-    if intermediate % multiple:
-        return False, (
-            f"a rank's intermediate size is {intermediate}, but {scheme.format} needs a multiple of "
-            f"{multiple}. Try --enable-expert-parallel"
-        )
+    intermediate = _intermediate(config, source)
+    if (reason := cut_objection(scheme.format, intermediate)) is not None:
+        return False, f"{reason}. Try --enable-expert-parallel"
     return supports(
         format=scheme.format,
         input_format=engine.input_format(scheme),

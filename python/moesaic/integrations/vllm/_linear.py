@@ -19,17 +19,11 @@ from moesaic._plan import supports
 from moesaic._quantized import quantize
 from moesaic._weights import Matrices
 from moesaic.integrations.vllm._engine import Engine
+from moesaic.integrations.vllm._objections import PROJECTIONS, why_linear_is_slower
 from moesaic.integrations.vllm._parameters import SourceParameters
 from moesaic.integrations.vllm._schemes import FP8_BLOCK, Scheme, linear_scheme, source_name
 from moesaic.integrations.vllm._summary import Formats
 
-# Models read the weights of other linear layers themselves: routers, convolutions, DeepSeek's kv_b_proj.
-_PROJECTIONS = {
-    *("qkv_proj", "q_proj", "k_proj", "v_proj", "o_proj"),
-    *("fused_qkv_a_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa"),
-    *("in_proj", "in_proj_qkvz", "out_proj"),
-    *("gate_up_proj", "gate_proj", "up_proj", "down_proj"),
-}
 _LAYER_CLASSES = {
     *("ColumnParallelLinear", "MergedColumnParallelLinear", "QKVParallelLinear"),
     *("RowParallelLinear", "ReplicatedLinear"),
@@ -46,7 +40,7 @@ def is_projection(layer: Any, is_plain: bool) -> bool:
         class_name == "DeepSeekV2FusedQkvAProjLinear" and not is_plain
     )
     is_in_encoder = any(word in layer.prefix for word in _ENCODERS)
-    return is_known and layer.prefix.rpartition(".")[2] in _PROJECTIONS and not is_in_encoder
+    return is_known and layer.prefix.rpartition(".")[2] in PROJECTIONS and not is_in_encoder
 
 
 def can_implement(engine: Engine, layer: Any, source: Any) -> tuple[bool, str | None]:
@@ -166,11 +160,5 @@ def _shape(layer: Any) -> tuple[int, int]:
 
 
 def _why_slower(layer: Any, scheme: Scheme) -> str | None:
-    """On a GPU. The figures behind it are in docs/performance.md."""
-    if scheme.format.startswith("fp8"):
-        return "vLLM's FP8 linear kernels are faster in all but the smallest batches"
-    if not scheme.is_plain:
-        return None
-    if layer.has_bias or get_skinny_gemm_plan(*_shape(layer)) is not None:
-        return "vLLM has a better kernel for this 16-bit layer"
-    return None
+    has_kernel = scheme.is_plain and (layer.has_bias or get_skinny_gemm_plan(*_shape(layer)) is not None)
+    return why_linear_is_slower(scheme.format, has_kernel)

@@ -35,8 +35,9 @@ _SIGNATURES = {
 def what_has_changed() -> str | None:
     """None if the installed vLLM has it all."""
     try:
-        from moesaic.integrations.vllm import _experts, _hooks, _kernel, _linear  # noqa: F401
+        from moesaic.integrations.vllm import _experts, _hooks, _kernel, _linear, _schemes  # noqa: F401
 
+        _schemes.modelopt_linear_schemes()
         functions = {path: resolve_name(f"vllm.model_executor.{path}") for path in _SIGNATURES}
     except (ImportError, AttributeError) as error:
         return str(error)

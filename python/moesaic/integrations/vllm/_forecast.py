@@ -1,0 +1,119 @@
+"""Which layers of a checkpoint the plugin would take, on one device and with no options. It needs no vLLM."""
+
+from collections.abc import Iterable
+from functools import cache
+from typing import NamedTuple
+
+from moesaic._config import PLAIN_FORMATS
+from moesaic._experts import PLAIN_DTYPES, token_dtype
+from moesaic._native import DeviceSpec, lib
+from moesaic._plan import name_or_index, supports
+from moesaic.checkpoints.config import ExpertsConfig
+from moesaic.checkpoints.files import Checkpoint
+from moesaic.checkpoints.loading import check_runnable
+from moesaic.checkpoints.modules import StoredModule
+from moesaic.checkpoints.schemes import Formats, read_scheme
+from moesaic.checkpoints.survey import Item
+from moesaic.integrations.vllm import _objections as objections
+from moesaic.integrations.vllm._schemes import EXPERT_SOURCES, LINEAR_SOURCES, MODELOPT_MIXED, Source
+
+# The architectures that vLLM has outside its usual models, up to the "For" in their names.
+_MODULES = {
+    **dict.fromkeys(("DeepseekV32", "GlmMoeDsa"), "vllm.models.deepseek_v32."),
+    "DeepseekV4": "vllm.models.deepseek_v4.",
+    **dict.fromkeys(
+        (
+            *("Beam", "DeepseekV41", "Dots3Note", "Ergo", "Flint", "Glm5Next", "HYV4", "HYV4Flash"),
+            *("HYV4FlashVL", "HYV4VL", "Inkling", "Inkling2", "Inkling2Loop", "KimiK3", "KimiK31"),
+            *("KimiLinear", "MiniCPM5MoE", "MiniMaxM3Sparse", "MistralLarge4", "MuseSpark", "Nemotron4"),
+            *("Qwen4Exp", "Qwen4Moe", "Step5", "Zaya"),
+        ),
+        "vllm.models.",
+    ),
+    "K2Horizon": "vllm.model_executor.models.k2_horizon",
+}
+
+
+class Verdict(NamedTuple):
+    """On layers that are alike."""
+
+    kind: str  # "experts" or "linear".
+    format: str
+    objection: str | None  # Why they would be left to vLLM.
+
+
+def forecast(checkpoint: Checkpoint, items: Iterable[Item], gpu: str) -> list[Verdict]:
+    """For the routed experts, and the projections of attention and MLPs. `gpu` is that of `plan`."""
+    judge = _Judge(checkpoint, gpu)
+    verdicts = (
+        judge(item, item.stored)
+        for item in items
+        if item.stored and (item.experts or item.module.rpartition(".")[2] in objections.PROJECTIONS)
+    )
+    return list(dict.fromkeys(verdicts))
+
+
+def architecture_objection(kind: str, architecture: str) -> str | None:
+    module = _MODULES.get(architecture.rpartition("For")[0])
+    return objections.model_objection(kind, architecture, [module] if module else [])
+
+
+class _Judge:
+    def __init__(self, checkpoint: Checkpoint, gpu: str) -> None:
+        scheme = read_scheme(checkpoint)
+        is_mixed = scheme.method == "modelopt" and bool(scheme.by_name)
+        self._method, self._conventions = scheme.method, (None, scheme.method, *[MODELOPT_MIXED] * is_mixed)
+        self._architecture = next(iter(checkpoint.config.names("architectures")), "")
+        self._gpu, self._generation = gpu, DeviceSpec(*lib.device_spec(name_or_index(gpu))).architecture // 10
+        self._supports = cache(supports)
+
+    def __call__(self, item: Item, stored: StoredModule) -> Verdict:
+        kind = "experts" if item.experts else "linear"
+        objection = (
+            objections.why_gpu_is_slower(self._generation)
+            or architecture_objection(kind, self._architecture)
+            or self._layer_objection(item, stored)
+        )
+        return Verdict(kind, item.group.format, objection)
+
+    def _layer_objection(self, item: Item, stored: StoredModule) -> str | None:
+        # vLLM runs a model that is stored in FP32 in 16 bits.
+        format = stored.kind if isinstance(stored.kind, str) else PLAIN_FORMATS.get(stored.kind, "bf16")
+        formats = Formats(format, stored.input_format)
+        sources = EXPERT_SOURCES if item.experts else LINEAR_SOURCES
+        source_name = next((name for name, source in sources.items() if self._loads(source, formats)), None)
+        if source_name is None:
+            return f"the plugin does not read {formats} from {self._method} checkpoints"
+        if item.experts:
+            return self._experts_objection(item.experts, format, source_name)
+        return self._linear_objection(stored, format)
+
+    def _loads(self, source: Source, formats: Formats) -> bool:
+        has_inputs = source.input_formats is None or formats.inputs in source.input_formats
+        return has_inputs and any(
+            formats.weights in source.formats.get(each, ()) for each in self._conventions
+        )
+
+    def _experts_objection(self, config: ExpertsConfig, format: str, source_name: str) -> str | None:
+        is_gpt_oss = config.has_biases and config.activation.kind == "swiglu_oai"
+        if objection := objections.layout_objection(source_name, config.has_biases, is_gpt_oss):
+            return objection
+        try:
+            check_runnable(config, format, None, self._gpu)
+        except ValueError as error:
+            return str(error)
+        return objections.cut_objection(format, config.intermediate)
+
+    def _linear_objection(self, stored: StoredModule, format: str) -> str | None:
+        has_better_kernel = format in PLAIN_DTYPES and stored.bias is not None
+        if self._generation and (slower := objections.why_linear_is_slower(format, has_better_kernel)):
+            return slower
+        out_features, in_features = stored.weights.shape
+        return self._supports(
+            format=format,
+            dtype=token_dtype(format),
+            in_features=in_features,
+            out_features=out_features,
+            num_tokens=1,
+            gpu=self._gpu,
+        )[1]
