@@ -35,7 +35,7 @@ def tune(workload: Workload, num_tokens: int) -> Tuned:
     def identify(hints: Hints) -> Hashable:
         layer._follow([batches | hints])
         # A Plan shows all but these.
-        return workload.plan(num_tokens), hints.get("deals_tasks"), hints.get("rounds_in_tiles")
+        return workload.plan(num_tokens), *map(hints.get, ("deals_tasks", "rounds_in_tiles", "k_parts"))
 
     def measure(hints: Hints) -> Measurement:
         layer._follow([batches | hints])
