@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 #include "cuda/runtime.h"
@@ -10,79 +11,107 @@
 namespace moesaic::gpu {
 namespace {
 
+constexpr size_t kRefill = 128;  // About half a MiB.
+
 // Counters belong to a stream, or to a stream within a capture.
 struct Owner {
-  int device_idx = 0;
   unsigned long long capture_id = 0;  // Zero outside a capture.
   unsigned long long stream_id = 0;
   auto operator<=>(const Owner&) const = default;
 };
 
-std::vector<Counters*> allocate_counters() {
-  constexpr size_t kCount = 256;  // About 1 MiB.
-  const SideStream side;
-  void* memory = nullptr;
-  check(cudaMalloc(&memory, kCount * sizeof(Counters)), "allocate counters");
-  check(cudaMemsetAsync(memory, 0, kCount * sizeof(Counters), side.stream()), "clear counters");
-  check(cudaStreamSynchronize(side.stream()), "clear counters");
-  std::vector<Counters*> counters(kCount);
-  for (size_t i = 0; i < kCount; ++i) counters[i] = static_cast<Counters*>(memory) + i;
-  return counters;
-}
+struct Entry {
+  Counters* counters = nullptr;
+  unsigned num_launches = 0;  // That have been given them. Of a stream's, it is what theirs will reach.
+};
 
 // No CUDA call is made under its lock, which CUDA's own thread takes when a graph dies.
 class Pool {
  public:
-  // Never destroyed, since a graph may die after main() has returned.
-  static Pool& instance() {
-    static auto* const pool = new Pool;
-    return *pool;
+  // Graphs have their own, since their launches cannot be counted. Neither is ever destroyed, since a graph
+  // may die after main() has returned.
+  static Pool& of(int device_idx, bool is_for_graphs) {
+    static std::mutex mutex;
+    static auto* const pools = new std::map<std::pair<int, bool>, Pool>;
+    const std::scoped_lock lock(mutex);
+    return (*pools)[{device_idx, is_for_graphs}];
   }
 
-  void grow(int device_idx) {
-    const std::vector<Counters*> fresh = allocate_counters();
-    const std::scoped_lock lock(mutex_);
-    spare_[device_idx].insert(spare_[device_idx].end(), fresh.begin(), fresh.end());
-  }
-
-  bool has_spare(int device_idx) {
-    const std::scoped_lock lock(mutex_);
-    return !spare_[device_idx].empty();
+  void reserve() {
+    if (!has_spare()) take_back_idle();
+    if (!has_spare()) grow();
   }
 
   struct Loan {
-    Counters* counters;  // Null if the pool must grow first.
+    Counters* counters;  // Null if none is spare.
     bool is_new;
   };
   Loan lend(const Owner& owner) {
     const std::scoped_lock lock(mutex_);
-    if (const auto found = lent_.find(owner); found != lent_.end()) return {found->second, false};
-    std::vector<Counters*>& spare = spare_[owner.device_idx];
-    if (spare.empty()) return {nullptr, false};
-    Counters* counters = lent_[owner] = spare.back();
-    spare.pop_back();
-    return {counters, true};
+    const bool is_new = !lent_.contains(owner);
+    if (is_new && spare_.empty()) return {nullptr, false};
+    Entry& entry = lent_[owner];
+    if (is_new) entry = spare_.back(), spare_.pop_back();
+    ++entry.num_launches;
+    return {entry.counters, is_new};
   }
 
   void take_back(const Owner& owner) {
     const std::scoped_lock lock(mutex_);
-    spare_[owner.device_idx].push_back(lent_.extract(owner).mapped());
+    spare_.push_back(lent_.extract(owner).mapped());
   }
 
  private:
+  bool has_spare() {
+    const std::scoped_lock lock(mutex_);
+    return !spare_.empty();
+  }
+
+  // Nothing tells when a stream has been destroyed, but its counters tell when it has no launch left.
+  void take_back_idle() {
+    std::unique_lock lock(mutex_);
+    if (lent_.empty() || lent_.begin()->first.capture_id != 0) return;
+    const std::map<Owner, Entry> loans = lent_;
+    lock.unlock();
+    const SideStream side;
+    for (const auto& [owner, entry] : loans) {
+      unsigned num_ended = 0;
+      check(cudaMemcpyAsync(&num_ended, &entry.counters->num_launches, sizeof num_ended,
+                            cudaMemcpyDeviceToHost, side.stream()),
+            "read counters");
+      check(cudaStreamSynchronize(side.stream()), "read counters");
+      const std::scoped_lock relock(mutex_);
+      const auto loan = lent_.find(owner);
+      if (loan != lent_.end() && loan->second.counters == entry.counters &&
+          loan->second.num_launches == num_ended)
+        spare_.push_back(lent_.extract(loan).mapped());
+    }
+  }
+
+  void grow() {
+    const SideStream side;
+    void* memory = nullptr;
+    check(cudaMalloc(&memory, kRefill * sizeof(Counters)), "allocate counters");
+    check(cudaMemsetAsync(memory, 0, kRefill * sizeof(Counters), side.stream()), "clear counters");
+    check(cudaStreamSynchronize(side.stream()), "clear counters");
+    const std::scoped_lock lock(mutex_);
+    for (size_t i = 0; i < kRefill; ++i) spare_.push_back({static_cast<Counters*>(memory) + i});
+  }
+
   std::mutex mutex_;
-  std::map<int, std::vector<Counters*>> spare_;  // By device.
-  std::map<Owner, Counters*> lent_;
+  std::vector<Entry> spare_;
+  std::map<Owner, Entry> lent_;
 };
 
 // CUDA destroys the object once the graph and its executables are gone, and their launches are over.
-void take_back_with(cudaGraph_t graph, const Owner& owner) {
+void take_back_with(cudaGraph_t graph, Pool& pool, const Owner& owner) {
+  using Loan = std::pair<Pool&, Owner>;
   const cudaHostFn_t take_back = [](void* pointer) {
-    const std::unique_ptr<Owner> last_owner(static_cast<Owner*>(pointer));
-    Pool::instance().take_back(*last_owner);
+    const std::unique_ptr<Loan> loan(static_cast<Loan*>(pointer));
+    loan->first.take_back(loan->second);
   };
   cudaUserObject_t object = nullptr;
-  check(cudaUserObjectCreate(&object, new Owner(owner), take_back, 1, cudaUserObjectNoDestructorSync),
+  check(cudaUserObjectCreate(&object, new Loan(pool, owner), take_back, 1, cudaUserObjectNoDestructorSync),
         "tie counters to a graph");
   check(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove), "tie counters to a graph");
 }
@@ -90,11 +119,11 @@ void take_back_with(cudaGraph_t graph, const Owner& owner) {
 }  // namespace
 
 void reserve_counters(int device_idx) {
-  if (!Pool::instance().has_spare(device_idx)) Pool::instance().grow(device_idx);
+  for (const bool is_for_graphs : {false, true}) Pool::of(device_idx, is_for_graphs).reserve();
 }
 
 Counters* counters_for(int device_idx, cudaStream_t stream) {
-  Owner owner{.device_idx = device_idx};
+  Owner owner;
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   unsigned long long capture_id = 0;
   cudaGraph_t graph = nullptr;
@@ -108,10 +137,10 @@ Counters* counters_for(int device_idx, cudaStream_t stream) {
     check(cudaStreamGetId(stream, &owner.stream_id), "identify a stream");
   }
 
-  Pool& pool = Pool::instance();
+  Pool& pool = Pool::of(device_idx, is_capturing);
   Pool::Loan loan = pool.lend(owner);
-  for (; loan.counters == nullptr; loan = pool.lend(owner)) pool.grow(device_idx);
-  if (is_capturing && loan.is_new) take_back_with(graph, owner);
+  for (; loan.counters == nullptr; loan = pool.lend(owner)) pool.reserve();
+  if (is_capturing && loan.is_new) take_back_with(graph, pool, owner);
   return loan.counters;
 }
 

@@ -15,6 +15,7 @@ struct Counters {
   alignas(128) unsigned num_claimed;
   alignas(128) int launch;  // Task::after_launch_count is of this.
   alignas(128) int num_departed;
+  int num_launches;  // Those that have left the others zero. It alone is never cleared.
   // Those of the groups, where no route task is there to clear those of the workspace.
   alignas(128) std::array<int, kMaxBlockSortPairs> groups;
 };
@@ -24,7 +25,7 @@ void reserve_counters(int device_idx);
 
 // Counters that no launch running at the same time as this stream's can have. Each stream has its own,
 // and so has each stream of each capture, since a graph may be replayed anywhere. A graph's go back
-// to the pool when it is destroyed.
+// to the pool when it is destroyed, and an idle stream's when the pool runs out. Each call is for one launch.
 Counters* counters_for(int device_idx, cudaStream_t stream);
 
 }  // namespace moesaic::gpu

@@ -185,12 +185,12 @@ void run_layer(const LayerSpec& spec, const LaunchPlan& plan, const LayerCall& c
                                 : params.counters->groups.data();
   }
   std::array<void*, 1> arguments{&params};
-  // A dealt task may wait for any block, and a meeting waits for all.
+  // A meeting of ranks waits for all of this one's blocks.
   launch(layer_kernel(spec.layout.atom.packing, plan.engine),
          {.num_blocks = plan.num_blocks,
           .num_threads = kNumLayerThreads,
           .shared_bytes = plan.shared_bytes(),
-          .is_cooperative = (has_waits && plan.deals_tasks) || params.is_spread()},
+          .is_cooperative = params.is_spread()},
          stream, arguments.data(), "launch the layer");
 }
 

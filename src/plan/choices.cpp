@@ -77,8 +77,7 @@ int choose_k_parts(const Work& work) {
 }
 
 // Claims even out the blocks' speeds, but in a short launch a block claims several tasks before it has
-// finished one. Dealing then saves 2 to 4 microseconds, and in a long launch it costs 5%. If tasks wait, it
-// also takes a cooperative launch, which costs half a microsecond.
+// finished one. Dealing then saves 2 to 4 microseconds, and in a long launch it costs 5%.
 bool chooses_to_deal(const Work& work, const LaunchPlan& plan) {
   constexpr int64_t kMaxExpertBytes = 64'000'000, kMaxLinearBytes = 100'000'000;
   if (!work.spec.layout.is_linear()) return weight_bytes(work) <= kMaxExpertBytes;

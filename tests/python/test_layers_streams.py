@@ -1,12 +1,13 @@
 """In every format, a call on a GPU is one kernel, in its place on the stream and under CUDA graphs."""
 
+import ctypes
 import functools
 
 import pytest
 import torch
 
 import moesaic as ms
-from cases import assert_same_bits
+from cases import Backend, assert_same_bits
 from pairings import (
     PAIRINGS,
     SAMPLE,
@@ -133,3 +134,37 @@ def test_experts_and_a_linear_layer_on_two_streams_at_once(gpu_backend, pairing)
     calls = [functools.partial(case.build(gpu_backend), *case.inputs_on("cuda")) for case in cases]
     for call, outputs in zip(calls, run_at_once(*calls, repeats=20), strict=True):
         assert_same_bits(outputs, call().expand_as(outputs))
+
+
+@pytest.mark.gpu
+@for_tokens(1, 20, 600)
+@for_both_layers
+def test_a_call_ends_on_a_stream_that_has_fewer_sms_than_it_has_blocks(make_case, num_tokens):
+    green_contexts = pytest.importorskip("torch.cuda.green_contexts")
+    case = make_case(Pairing("fp8_block", "fp8_block"), num_tokens, Size(2048, 1024))
+    layer, inputs = case.build(Backend(torch.device("cuda", 0), None)), case.inputs_on("cuda")
+    expected = layer(*inputs)
+    torch.cuda.synchronize()
+    context = green_contexts.GreenContext.create(num_sms=16, device_id=0)
+    with torch.cuda.stream(stream := context.Stream()):
+        outputs = [layer(*inputs) for _ in range(3)]
+    stream.synchronize()
+    for y in outputs:
+        assert_same_bits(y, expected)
+
+
+@pytest.mark.gpu
+def test_counters_pass_from_streams_that_are_gone_to_new_ones():
+    case = moe_case(Pairing("nvfp4"), 5)
+    layer, inputs = case.build(Backend(torch.device("cuda", 0), None)), case.inputs_on("cuda")
+    workspace = torch.empty(case.workspace_bytes(layer), dtype=torch.uint8, device="cuda")
+    expected, driver = layer(*inputs), ctypes.CDLL("libcuda.so.1")
+    outputs = expected.new_empty(400, *expected.shape)  # More than the pool holds.
+    for out in outputs:
+        torch.cuda.synchronize()
+        stream = ctypes.c_void_p()
+        assert driver.cuStreamCreate(ctypes.byref(stream), 0) == 0
+        with torch.cuda.stream(torch.cuda.ExternalStream(stream.value)):
+            layer(*inputs, out=out, workspace=workspace)
+        assert driver.cuStreamDestroy_v2(stream) == 0
+    assert_same_bits(outputs, expected.expand_as(outputs))

@@ -48,7 +48,8 @@ __device__ __forceinline__ void run_tasks(const LayerParams& params, Block& bloc
     MathBarrier::sync();  // A slower warp may still be using the tables.
     count_pairs<kLongBatch>(params, block, chunk_from(first_token, block.num_tokens(params), params.plan));
   };
-  // Left to itself, the compiler makes a function of a body this large, and that has given wrong sums.
+  // Left to itself, the compiler makes a function of a body this large. Where such a function calls another,
+  // ptxas 13.0 fails to save some registers over the call.
   for_each_task(params, block, start_chunk,
                 [&](TaskSlot& slot, TaskKind kind, uint32_t parity) __attribute__((always_inline)) {
                   const Task& task = slot.task;
@@ -90,7 +91,6 @@ __global__ void __launch_bounds__(kNumLayerThreads, 1) layer(const __grid_consta
     Block& block = start_block();
     if (params.is_spread() && !dispatch<Weights>(params, block)) return;
     const int warp_idx = ptx::warp_idx();
-    // A linear layer's dealt tasks follow from the plan alone, so its loaders get ready before they wait.
     const bool is_loader = warp_idx >= kNumMathWarps && warp_idx != kPublisherWarp;
     if (!is_loader || !starts_early(params)) ptx::wait_for_earlier_kernels();
     if (warp_idx < kNumMathWarps) {

@@ -103,9 +103,9 @@ struct LayerParams {
   }
 };
 
-constexpr bool starts_early(const LayerParams& params) {
-  return params.plan.sorting == Sorting::kNone && params.plan.deals_tasks;
-}
+// Without counters a block's tasks follow from the plan alone, so its loaders get ready while the kernel
+// before is ending.
+constexpr bool starts_early(const LayerParams& params) { return params.counters == nullptr; }
 
 // Each engine's kernel for a packing, if has_engine().
 const void* mma_kernel(Packing packing);

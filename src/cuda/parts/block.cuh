@@ -89,19 +89,21 @@ __device__ inline Block& start_block() {
   extern __shared__ __align__(kStageAlignment) std::byte shared_memory[];
   Block& block = *reinterpret_cast<Block*>(shared_memory);
   // A warp sets up one barrier at a time, whatever its lanes ask, so the work is spread over warps.
-  if (const int warp_idx = ptx::warp_idx(); ptx::lane_idx() == 0) {
-    if (warp_idx < kNumTaskSlots) {
-      TaskSlot& slot = block.slots[warp_idx];
+#pragma unroll 1
+  for (int idx = ptx::warp_idx(); idx <= kNumTaskSlots + kMaxStages && ptx::lane_idx() == 0;
+       idx += kNumLayerWarps) {
+    if (idx < kNumTaskSlots) {
+      TaskSlot& slot = block.slots[idx];
       slot.posted.init(kWarpArrivals);
       slot.ready.init(1);
       slot.done.init((kNumMathWarps + kNumTokenWarps) * kWarpArrivals);
       slot.vacant.init(1);
-    } else if (warp_idx < kNumTaskSlots + kMaxStages) {
-      StageBarriers& stage = block.stages[warp_idx - kNumTaskSlots];
+    } else if (idx < kNumTaskSlots + kMaxStages) {
+      StageBarriers& stage = block.stages[idx - kNumTaskSlots];
       stage.full.init(1 + kNumTokenThreads);
       stage.empty.init(kNumMathWarps * kWarpArrivals);
       ptx::fence_async_proxy();
-    } else if (warp_idx == kSchedulerWarp) {
+    } else {
       block.counted.init(kNumMathWarps * kWarpArrivals);
     }
   }

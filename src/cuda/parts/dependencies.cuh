@@ -4,7 +4,6 @@
 #include <cuda/atomic>
 
 #include "cuda/parts/block.cuh"
-#include "cuda/ptx/launch.cuh"
 
 namespace moesaic::gpu {
 
@@ -25,7 +24,6 @@ __device__ inline void wait_for_group(const LayerParams& params, const Task& tas
 // Where the loaders gather FC2's tokens, they wait for its group later, when all else has been done.
 __device__ inline void wait_until_ready(const LayerParams& params, TaskSlot& slot, int& launch_count) {
   if (ptx::thread_idx() == kFirstTokenWarp * kWarpLanes) {
-    if (launch_count < slot.task.after_launch_count) ptx::wait_for_earlier_kernels();
     while (launch_count < slot.task.after_launch_count) {
       launch_count = Counter(params.counters->launch).load(cuda::memory_order_acquire);
     }
@@ -60,7 +58,6 @@ __device__ inline void publish_tasks(const LayerParams& params, Block& block) {
 // counters again.
 __device__ inline void clear_counters_if_last(const LayerParams& params) {
   if (ptx::warp_idx() != kFirstTokenWarp || params.counters == nullptr) return;
-  ptx::wait_for_earlier_kernels();
   Counters& counters = *params.counters;
   const int lane = ptx::lane_idx();
   const int num_departed =
@@ -72,6 +69,8 @@ __device__ inline void clear_counters_if_last(const LayerParams& params) {
       params.plan.sorting == Sorting::kInEveryBlock ? params.call.num_tokens * params.call.top_k : 0;
 #pragma unroll 1
   for (int group = lane; group < max_groups; group += kWarpLanes) counters.groups[group] = 0;
+  __syncwarp();
+  if (lane == 0) ptx::add_release(&counters.num_launches, 1);
 }
 
 }  // namespace moesaic::gpu

@@ -1,6 +1,8 @@
 // The scheduler warp: claims tasks, and posts them to the other roles.
 #pragma once
 
+#include <cuda/atomic>
+
 #include "cuda/parts/block.cuh"
 #include "cuda/parts/route.cuh"
 #include "cuda/parts/weight_loader.cuh"
@@ -9,25 +11,68 @@
 namespace moesaic::gpu {
 
 // The block's next task. Asking and looking are apart, so that other work hides the trip to L2.
+//
+// Blocks claim tasks from a counter. If the plan deals tasks, they claim only their first, and then step by
+// the size of the grid. That is safe only once every block is running, which the counter then shows. If some
+// have not started, as beside another stream's kernel, the launch goes on claiming.
 class Claim {
  public:
-  __device__ explicit Claim(const LayerParams& params)
-      : params_(params), task_idx_(static_cast<int>(blockIdx.x) - params.plan.num_blocks) {
-    ask_for_next();
-  }
-  __device__ void ask_for_next() {
-    if (params_.plan.deals_tasks) {
-      task_idx_ += params_.plan.num_blocks;
-    } else if (ptx::lane_idx() == 0) {
-      // The compiler would merge an atomicAdd across the warp, and wait for it on the spot.
-      task_idx_ = static_cast<int>(atomicInc(&params_.counters->num_claimed, UINT32_MAX));
+  __device__ explicit Claim(const LayerParams& params) : params_(params) {
+    if (params.counters == nullptr) {  // No task waits for another.
+      mode_ = Mode::kDealing, task_idx_ = static_cast<int>(blockIdx.x);
+    } else {
+      claim();
+      mode_ = params.plan.deals_tasks ? Mode::kUndecided : Mode::kClaiming;
     }
   }
-  [[nodiscard]] __device__ int task_idx() const { return ptx::uniform(task_idx_); }
+
+  [[nodiscard]] __device__ int task_idx() {
+    const int idx = ptx::uniform(task_idx_) & ~kGaveUpDealing;
+    if (mode_ == Mode::kUndecided) num_claimed_ = counter().load(cuda::memory_order_relaxed);
+    return idx;
+  }
+
+  __device__ void ask_for_next() {
+    if (mode_ == Mode::kUndecided) mode_ = have_all_started() ? Mode::kDealing : Mode::kClaiming;
+    if (mode_ == Mode::kDealing) {
+      task_idx_ += params_.plan.num_blocks;
+    } else {
+      claim();
+    }
+  }
 
  private:
+  enum class Mode : uint8_t { kClaiming, kDealing, kUndecided };
+  static constexpr unsigned kGaveUpDealing = 1U << 31;
+
+  [[nodiscard]] __device__ cuda::atomic_ref<unsigned, cuda::thread_scope_device> counter() const {
+    return cuda::atomic_ref<unsigned, cuda::thread_scope_device>(params_.counters->num_claimed);
+  }
+
+  __device__ void claim() {
+    // The compiler would merge an atomicAdd across the warp, and wait for it on the spot.
+    if (ptx::lane_idx() == 0)
+      task_idx_ = static_cast<int>(atomicInc(&params_.counters->num_claimed, UINT32_MAX));
+  }
+
+  // All blocks get the same answer: the flag is set only below the full count, and a full count is final.
+  __device__ bool have_all_started() {
+    constexpr int kPatience = 8;  // Trips to L2.
+    const unsigned num_blocks = params_.plan.num_blocks;
+#pragma unroll 1
+    for (int trips = 0; ptx::uniform(num_claimed_) < num_blocks; ++trips) {
+      if (trips >= kPatience && ptx::lane_idx() == 0)
+        atomicCAS(&params_.counters->num_claimed, num_claimed_, num_claimed_ | kGaveUpDealing);
+      __syncwarp();
+      num_claimed_ = counter().load(cuda::memory_order_relaxed);
+    }
+    return ptx::uniform(num_claimed_) == num_blocks;
+  }
+
   const LayerParams& params_;
-  int task_idx_;
+  Mode mode_;
+  int task_idx_ = 0;
+  unsigned num_claimed_ = 0;
 };
 
 template <TileRules kRules>
