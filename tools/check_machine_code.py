@@ -132,7 +132,7 @@ def layer_kernels(listing: str) -> Iterator[Kernel]:
     """Those with code. An engine that the architecture lacks has only a trap."""
     for function in listing.split("Function : ")[1:]:
         name = subprocess.check_output(["c++filt", function.split(maxsplit=1)[0]], text=True)
-        if match := re.search(r"gpu::layer<moesaic::(\w+).*gpu::(\w+)Engine", name):
+        if match := re.search(r"gpu::layer<moesaic::(\w+).*gpu::(\w+)(?:Loop|Engine(?!<))", name):
             packing = re.search(r"Packing\)(\d+)", name)
             code = parse(function)
             if any(instruction.is_mma for instruction in code):

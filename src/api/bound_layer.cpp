@@ -43,7 +43,8 @@ void BoundLayer::run(CheckedCall& call, const TensorView& packed, const TensorVi
     call.add_workspace(workspace, cpu::plan(spec_, batch, device_spec_).workspace_bytes);
     cpu::run_layer(spec_, call.call());
   } else if constexpr (build::kWithCuda) {
-    const LaunchPlan launch = plan_launch(spec_, batch, device_spec_, options_);
+    const LaunchPlan launch =
+        plan_launch(spec_, batch, device_spec_, options_, traits_of(call.call(), spec_));
     call.add_workspace(workspace, launch.workspace.bytes);
     gpu::run_layer(spec_, launch, call.call(), device_.index, stream);
   }

@@ -92,9 +92,9 @@ struct ExpertParallelMoe::State {
   [[nodiscard]] Batch planned_batch(int64_t num_tokens) const {
     return {std::max<int64_t>(num_tokens, 1), limits.top_k};
   }
-  [[nodiscard]] LaunchPlan launch_plan(Batch batch) const {
-    return plan_launch(layer->spec(), batch, layer->device_spec(), layer->options(),
-                       limits.num_ranks * limits.max_tokens);
+  [[nodiscard]] LaunchPlan launch_plan(Batch batch, CallTraits traits = {}) const {
+    traits.most_arrivals = limits.num_ranks * limits.max_tokens;
+    return plan_launch(layer->spec(), batch, layer->device_spec(), layer->options(), traits);
   }
 };
 
@@ -129,9 +129,11 @@ void ExpertParallelMoe::run(const TensorView& packed, const MoeInputs& inputs, c
   state_->exchange.check();
   const BoundLayer& layer = *state_->layer;
   CheckedCall call = start_spread_call(layer.spec(), layer.device(), state_->limits, inputs);
-  const LaunchPlan launch = state_->launch_plan(state_->planned_batch(call.batch().num_tokens));
   call.add_packed(packed);
   call.add_out(out, layer.spec().dtype);
+  const LayerCall arrivals = call_on_arrivals(call.call(), layer.spec(), state_->spec);
+  const LaunchPlan launch =
+      state_->launch_plan(state_->planned_batch(call.batch().num_tokens), traits_of(arrivals, layer.spec()));
   call.add_workspace(workspace, launch.workspace.bytes);
   if constexpr (build::kWithCuda)
     gpu::run_layer(layer.spec(), launch, call.call(), layer.device().index, stream, &state_->spec);

@@ -111,7 +111,7 @@ class Checker {
     return message(" at ", is_linear_ ? "" : message("expert ", place.matrix, ", "), "row ", place.row);
   }
   [[nodiscard]] std::string at(const MatrixStack& matrices, StackIndex weight) const {
-    if (matrices.block.log2_columns == BlockShape::kWhole) {
+    if (matrices.block.log2_columns == ScaleBlock::kWhole) {
       return message(at_row(weight), ", column ", weight.column);
     }
     return message(at_row(weight), ", block ", matrices.block_of(weight).column, " (column ", weight.column,

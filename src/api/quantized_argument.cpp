@@ -10,7 +10,7 @@ namespace {
 
 constexpr std::initializer_list<DType> kFp8ScaleTypes{DType::kFp32, DType::kBf16, DType::kFp16,
                                                       DType::kUint8};
-constexpr BlockShape kTokenBlock{.log2_rows = 0, .log2_columns = 7};
+constexpr ScaleBlock kTokenBlock{.log2_rows = 0, .log2_columns = 7};
 
 constexpr size_t num_members_of(Format format) {
   return format == Format::kNvfp4 ? 3 : is_quantized(format) ? 2 : 1;

@@ -179,7 +179,7 @@ LayerSpec to_spec(const Config& config) {
 
 // Of a configuration that a layer has been built with.
 int64_t layout_version(const Config& config) {
-  return layout_version_of(to_spec(config).layout.atom.packing);
+  return traits_of(to_spec(config).layout.atom.packing).layout_version;
 }
 
 void layer_pack(int64_t handle, const Fields& weights, const Tensor& packed) {

@@ -43,6 +43,21 @@ struct StridedMatrix {
   }
 };
 
+// Whether `width` elements of each row can be read and written `count` at a time.
+inline bool is_in_runs_of(int count, const StridedMatrix& matrix, int width) {
+  constexpr int64_t kMaxRowStride = INT32_MAX;  // A GPU keeps a row's bytes in 32 bits.
+  return reinterpret_cast<uintptr_t>(matrix.data) % (element_bytes(matrix.dtype) * count) == 0 &&
+         matrix.column_stride == 1 && width % count == 0 && matrix.row_stride % count == 0 &&
+         matrix.row_stride >= 0 && matrix.row_stride <= kMaxRowStride;
+}
+
+// Whether its rows of `width` values can be read and written eight values at a time.
+inline bool is_in_vectors(const StridedMatrix& matrix, int width) {
+  constexpr int kValues = 8;
+  const int elements = matrix.dtype == DType::kUint8 ? kValues / 2 : kValues;
+  return width % kValues == 0 && is_in_runs_of(elements, matrix, elements);
+}
+
 constexpr int kWorkspaceAlignment = 256;
 
 struct LayerCall {

@@ -36,8 +36,9 @@ constexpr int staged_index(Packing packing, int k) {
     case Packing::kMxfp4ForFp8: return at(k % 2 * 2 + k % 8 / 4, k % 32 / 8 * 4 + k % 4 / 2 * 2 + k / 32);
     case Packing::kMxfp8ForFp8: return at(k % 8 / 2, k % 32 / 8 * 4 + k / 32 * 2 + k % 2);
     case Packing::kFp16: return k;
-    default: return at(k / 32 * 2 + k % 2, k % 32 / 2);
+    case Packing::kBf16: return at(k / 32 * 2 + k % 2, k % 32 / 2);
   }
+  __builtin_unreachable();
 }
 
 struct Strip {

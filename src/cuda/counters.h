@@ -16,8 +16,8 @@ struct Counters {
   alignas(128) int launch;  // Task::after_launch_count is of this.
   alignas(128) int num_departed;
   int num_launches;  // Those that have left the others zero. It alone is never cleared.
-  // Those of the groups, where no route task is there to clear those of the workspace.
-  alignas(128) std::array<int, kMaxBlockSortPairs> groups;
+  // Those of the row tiles, where no sort task is there to clear those of the workspace.
+  alignas(128) std::array<int, kMaxBlockSortPairs> row_tiles;
 };
 
 // Sets aside counters on the current device, unless some are spare.

@@ -5,8 +5,8 @@
 
 #include "common/integers.h"
 #include "cuda/counters.h"
-#include "cuda/kernels/layer.h"
 #include "cuda/launch.h"
+#include "cuda/layer/params.h"
 #include "cuda/runtime.h"
 #include "cuda/tensor_map.h"
 #include "plan/devices.h"
@@ -15,18 +15,13 @@ namespace moesaic::gpu {
 namespace {
 
 const void* layer_kernel(Packing packing, Engine engine) {
-  if (engine == Engine::kWgmma) return wgmma_kernel(packing);
-  return engine == Engine::kBlockScaled ? block_scaled_kernel(packing) : mma_kernel(packing);
-}
-
-constexpr int kVectorValues = 8;
-
-// Whether `width` elements of each row can be read and written `count` at a time.
-bool is_in_runs_of(int count, const StridedMatrix& matrix, int width) {
-  constexpr int64_t kMaxRowStride = INT32_MAX;  // Rows::row_bytes has 32 bits.
-  return reinterpret_cast<uintptr_t>(matrix.data) % (element_bytes(matrix.dtype) * count) == 0 &&
-         matrix.column_stride == 1 && width % count == 0 && matrix.row_stride % count == 0 &&
-         matrix.row_stride >= 0 && matrix.row_stride <= kMaxRowStride;
+  switch (engine) {
+    case Engine::kCpu: break;
+    case Engine::kMma: return mma_kernel(packing);
+    case Engine::kWgmma: return wgmma_kernel(packing);
+    case Engine::kBlockScaled: return block_scaled_kernel(packing);
+  }
+  return nullptr;
 }
 
 Rows rows_of(const StridedMatrix& matrix) {
@@ -56,9 +51,9 @@ GemmInput input_from(const LayerParams& params, const OperandBuffers& buffers, c
 
 GemmInput fc1_input(const LayerParams& params) {
   const ExpertLayout& layout = params.spec.layout;
-  GemmInput input = input_from(params, params.plan.workspace.staged, layout.fc1);
-  input.is_by_token = !layout.is_linear() && !(params.is_staged && params.plan.stages_rows);
-  if (!params.is_staged) input.values = rows_of(params.call.x), input.is_batch = true;
+  GemmInput input = input_from(params, params.plan.workspace.input, layout.fc1);
+  input.is_by_token = !layout.is_linear() && !(params.plan.quantizes_input && params.plan.quantizes_each_row);
+  if (!params.plan.quantizes_input) input.values = rows_of(params.call.x), input.is_batch = true;
   return input;
 }
 
@@ -120,12 +115,10 @@ CUtensorMap weight_map(const LayerParams& params, const GemmLayout& gemm) {
 
 // Of `width` values each.
 SourceRows source_rows(const StridedMatrix& values, const StridedMatrix& scales, int width) {
-  const int vector_elements = values.dtype == DType::kUint8 ? kVectorValues / 2 : kVectorValues;
-  return {values, scales,
-          width % kVectorValues == 0 && is_in_runs_of(vector_elements, values, vector_elements)};
+  return {values, scales, is_in_vectors(values, width)};
 }
 
-HomeBatch home_batch(const LayerCall& call, const ExchangeSpec& exchange, int hidden) {
+OwnBatch own_batch(const LayerCall& call, const ExchangeSpec& exchange, int hidden) {
   const int64_t offset = exchange.layout.results_offset;
   // The ends of results' rows are padded.
   const SourceRows results{exchange.values(offset, exchange.result_format, DType::kBf16),
@@ -140,14 +133,7 @@ LayerParams params_for(const LayerSpec& spec, const LaunchPlan& plan, const Laye
   const Rows activations = params.rows(plan.workspace.activations);
   params.sources = {source_rows(call.x, call.x_scales, layout.hidden),
                     {{activations.data, activations.row_bytes / 4, 1, DType::kFp32}, {}, true}};
-  params.is_out_in_vectors = is_in_runs_of(kVectorValues, call.out, layout.output_columns());
-  params.is_staged =
-      !plan.rounds_in_tiles && (spec.input_format != InputFormat::kNone || !params.sources[0].is_in_vectors ||
-                                spec.dtype != plain_operand(params));
-  // The output is cleared before x has been read.
-  if (!params.is_out_in_vectors || call.out.data == call.x.data) params.plan.adds_atomically = false;
-  if (call.has_quantized_tokens()) params.plan.stages_rows = false;  // They have one rounding for all.
-
+  params.is_out_in_vectors = is_in_vectors(call.out, layout.output_columns());
   params.gemms[0] = {layout.fc1, fc1_input(params), fc1_output(params)};
   params.gemms[1] = {layout.fc2, input_from(params, plan.workspace.intermediate, layout.fc2),
                      fc2_output(params)};
@@ -160,7 +146,8 @@ LayerParams params_for(const LayerSpec& spec, const LaunchPlan& plan, const Laye
 
 void prepare_layer(const LayerSpec& spec, const DeviceSpec& gpu, int device_idx) {
   const DeviceGuard guard(device_idx);
-  for (const Engine engine : {Engine::kMma, Engine::kWgmma, Engine::kBlockScaled}) {
+  for (const EngineSpec& row : kEngines) {
+    const Engine engine = row.engine;
     if (!has_engine(gpu.architecture, engine) || !has_engine(spec.layout.atom.packing, engine)) continue;
     // This also loads the kernel, which CUDA would otherwise leave to the first launch.
     check(cudaFuncSetAttribute(layer_kernel(spec.layout.atom.packing, engine),
@@ -176,21 +163,21 @@ void run_layer(const LayerSpec& spec, const LaunchPlan& plan, const LayerCall& c
   LayerParams params =
       params_for(spec, plan, exchange != nullptr ? call_on_arrivals(call, spec, *exchange) : call);
   if (exchange != nullptr)
-    params.exchange = *exchange, params.home = home_batch(call, *exchange, spec.layout.hidden);
-  const bool has_waits = !spec.layout.is_linear() || params.is_staged || plan.k_parts > 1;
+    params.exchange = *exchange, params.own = own_batch(call, *exchange, spec.layout.hidden);
+  const bool has_waits = !spec.layout.is_linear() || plan.quantizes_input || plan.k_parts > 1;
   if (has_waits || !plan.deals_tasks) {
     params.counters = counters_for(device_idx, static_cast<cudaStream_t>(stream));
-    params.group_counters = plan.sorting == Sorting::kByTasks
-                                ? params.workspace<int>(plan.workspace.group_counters)
-                                : params.counters->groups.data();
+    params.row_tile_counters = plan.sorting == Sorting::kByTasks
+                                   ? params.workspace<int>(plan.workspace.row_tile_counters)
+                                   : params.counters->row_tiles.data();
   }
   std::array<void*, 1> arguments{&params};
-  // A meeting of ranks waits for all of this one's blocks.
+  // A barrier of ranks waits for all of this one's blocks.
   launch(layer_kernel(spec.layout.atom.packing, plan.engine),
          {.num_blocks = plan.num_blocks,
-          .num_threads = kNumLayerThreads,
+          .num_threads = spec_of(plan.engine).block.num_threads(),
           .shared_bytes = plan.shared_bytes(),
-          .is_cooperative = params.is_spread()},
+          .is_cooperative = params.is_expert_parallel()},
          stream, arguments.data(), "launch the layer");
 }
 

@@ -20,12 +20,19 @@ constexpr int block_size(InputFormat format) {
     case InputFormat::kMxfp8: return 32;
     case InputFormat::kFp8Block:
     case InputFormat::kFp8BlockUe8m0: return 128;
-    default: return kWholeRow;
+    case InputFormat::kNone:
+    case InputFormat::kFp8Channel:
+    case InputFormat::kFp8Tensor: return kWholeRow;
   }
+  __builtin_unreachable();
 }
 
 constexpr bool has_fp4_codes(InputFormat format) {
   return format == InputFormat::kNvfp4 || format == InputFormat::kMxfp4;
+}
+constexpr bool has_float_scales(InputFormat format) {
+  return format == InputFormat::kFp8Block || format == InputFormat::kFp8BlockUe8m0 ||
+         format == InputFormat::kFp8Channel || format == InputFormat::kFp8Tensor;
 }
 constexpr bool has_stored_scale(InputFormat format) {
   return format == InputFormat::kNvfp4 || format == InputFormat::kFp8Tensor;
@@ -74,8 +81,10 @@ constexpr BlockScale block_scale(InputFormat format, float amax, float stored_sc
     case InputFormat::kFp8Block: return plain(floored / kE4m3Max, true);
     case InputFormat::kFp8BlockUe8m0: return power_of_two(floored / kE4m3Max);
     case InputFormat::kFp8Channel: return plain(amax / kE4m3Max == 0 ? 0x1p-23F : amax / kE4m3Max, false);
-    default: return plain(stored_scale, false);
+    case InputFormat::kNone:
+    case InputFormat::kFp8Tensor: return plain(stored_scale, false);
   }
+  __builtin_unreachable();
 }
 
 }  // namespace moesaic

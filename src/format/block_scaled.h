@@ -5,6 +5,7 @@
 // half is whatever falls out. Tokens that meet these weights are stored to match: see dealt_column().
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdint>
@@ -12,6 +13,7 @@
 
 #include "format/codes.h"
 #include "format/layout.h"
+#include "format/policy.h"
 #include "moesaic/formats.h"
 
 namespace moesaic {
@@ -53,9 +55,10 @@ struct DealtE4m3 {
   }
 };
 
-template <class Codes, Packing kPackingName, Format kFormatName, InputFormat kInputName>
+template <class Codes, Packing kPackingName, Format kFormatName, InputFormat kInputName, Operand kOperand>
 struct BlockScaled : Codes {
   static constexpr Packing kPacking = kPackingName;
+  static constexpr PackingTraits kTraits{.block_scaled_operand = kOperand, .takes_rounded_inputs = true};
   static constexpr Format kFormat = kFormatName;
   static constexpr InputFormat kInputFormat = kInputName;
   static constexpr int kWeightsPerScale = kFormat == Format::kNvfp4 ? 16 : 32;
@@ -93,11 +96,45 @@ struct BlockScaled : Codes {
 
   // Of weights decoded to BF16, as in format/nvfp4.h. The block-scaled MMAs need none.
   static constexpr float kDecodeFactor = kFormat == Format::kNvfp4 ? 0x1p7F : 1;
+
+  // The checks leave only blocks of zeros above the range of an MX byte, and below it only weights too small
+  // for BF16. Those would grow under the least scale that can be stored, so their block stays zero.
+  static constexpr void pack(const RowOfAtom& row, Atom& atom) {
+    for (int first_k = 0; first_k < kAtomK && row.has(first_k); first_k += kWeightsPerScale) {
+      const int byte = kFormat == Format::kNvfp4 ? row.scale_byte(first_k) & 0x7F
+                                                 : std::min(row.scale_byte(first_k), int{kMaxScaleByte});
+      if (byte < 0) continue;
+      atom.scales[row.idx()][first_k / kWeightsPerScale] = static_cast<uint8_t>(byte);
+      for (int k = first_k; k < first_k + kWeightsPerScale; k += 8) deal_eight(row, k, atom.codes);
+    }
+  }
+
+ private:
+  // Gives the eight weights from `first_k` on to their lane.
+  static constexpr void deal_eight(const RowOfAtom& row, int first_k, typename Codes::AtomCodes& atom_codes) {
+    const int half = first_k / kHalfK, lane = row.first_lane() + first_k % kHalfK / 8, parity = row.idx() % 2;
+    uint32_t evens = 0, odds = 0;  // A code in each byte.
+    for (int idx = 0; idx < 4; ++idx) {
+      const auto [even, odd] = row.code_pair<4 * Codes::kRowWords>(first_k + 2 * idx);
+      evens |= even << 8 * idx;
+      odds |= odd << 8 * idx;
+    }
+    if constexpr (Codes::kRowWords == 1) {
+      atom_codes[0][lane][2 * half + parity] = evens | odds << 4;
+    } else {
+      atom_codes[half][lane][parity] = evens;
+      atom_codes[half][lane][2 + parity] = odds;
+    }
+  }
 };
 
-using Nvfp4ForFp4 = BlockScaled<DealtE2m1, Packing::kNvfp4ForFp4, Format::kNvfp4, InputFormat::kNvfp4>;
-using Mxfp4ForFp4 = BlockScaled<DealtE2m1, Packing::kMxfp4ForFp4, Format::kMxfp4, InputFormat::kMxfp4>;
-using Mxfp4ForFp8 = BlockScaled<DealtE2m1, Packing::kMxfp4ForFp8, Format::kMxfp4, InputFormat::kMxfp8>;
-using Mxfp8ForFp8 = BlockScaled<DealtE4m3, Packing::kMxfp8ForFp8, Format::kMxfp8, InputFormat::kMxfp8>;
+using Nvfp4ForFp4 =
+    BlockScaled<DealtE2m1, Packing::kNvfp4ForFp4, Format::kNvfp4, InputFormat::kNvfp4, Operand::kNvfp4>;
+using Mxfp4ForFp4 =
+    BlockScaled<DealtE2m1, Packing::kMxfp4ForFp4, Format::kMxfp4, InputFormat::kMxfp4, Operand::kMxfp4>;
+using Mxfp4ForFp8 =
+    BlockScaled<DealtE2m1, Packing::kMxfp4ForFp8, Format::kMxfp4, InputFormat::kMxfp8, Operand::kMxfp8>;
+using Mxfp8ForFp8 =
+    BlockScaled<DealtE4m3, Packing::kMxfp8ForFp8, Format::kMxfp8, InputFormat::kMxfp8, Operand::kMxfp8>;
 
 }  // namespace moesaic

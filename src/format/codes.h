@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "format/layout.h"
+#include "format/row_of_atom.h"
 
 namespace moesaic {
 
@@ -20,6 +21,7 @@ template <int kStepWords>
 using LaneWordsOfAtom = std::array<std::array<LaneWords, kWarpLanes>, kStepWords>;
 
 struct E2m1Codes {
+  static constexpr int kBitsPerCode = 4;
   static constexpr int kCodeShift = 126;
   static constexpr int kStepWords = 1;  // Step s is words s x kStepWords and on.
   using StepWords = std::array<uint32_t, kStepWords>;
@@ -44,6 +46,7 @@ struct E2m1Codes {
 };
 
 struct E4m3Codes {
+  static constexpr int kBitsPerCode = 8;
   static constexpr int kCodeShift = 120;
   static constexpr int kStepWords = 2;
   using StepWords = std::array<uint32_t, kStepWords>;
@@ -68,5 +71,26 @@ struct E4m3Codes {
 
   static constexpr uint32_t kCodeBits = 0x87F087F0, kTopBits = 0x07000700;
 };
+
+// ORs in a row's codes, but for the steps that are to stay zero.
+template <class Codes>
+constexpr void add_codes(const RowOfAtom& row, typename Codes::AtomCodes& atom_codes,
+                         std::array<bool, kAtomSteps> is_zero = {}) {
+  for (int lane = row.first_lane(); lane < row.first_lane() + RowOfAtom::kLanes; ++lane) {
+    for (int step = 0; step < kAtomSteps; ++step) {
+      if (is_zero[step]) continue;
+      const auto pair = [&](int reg) {
+        const auto [low, high] = row.code_pair<Codes::kBitsPerCode>(atom_position(lane, step, reg, 0).k);
+        return Codes::code_as_bf16(low) | Codes::code_as_bf16(high) << 16;
+      };
+      const auto words = Codes::pack_codes(row.is_odd() ? Fragment{0, pair(1), 0, pair(3)}
+                                                        : Fragment{pair(0), 0, pair(2), 0});
+      for (int idx = 0; idx < Codes::kStepWords; ++idx) {
+        const int word_idx = step * Codes::kStepWords + idx;
+        atom_codes[word_idx / 4][lane][word_idx % 4] |= words[idx];
+      }
+    }
+  }
+}
 
 }  // namespace moesaic

@@ -3,7 +3,7 @@
 namespace moesaic::cpu {
 namespace {
 
-constexpr BlockShape kRow{.log2_rows = 0, .log2_columns = BlockShape::kWhole};
+constexpr ScaleBlock kRow{.log2_rows = 0, .log2_columns = ScaleBlock::kWhole};
 
 // Negated, so that the least is the largest.
 struct FindAmaxBits {
@@ -20,7 +20,7 @@ struct FindAmaxBits {
 
 struct QuantizeTile {
   Quantizer quantizer;
-  BlockShape tile;
+  ScaleBlock tile;
 
   [[nodiscard]] StackIndex extent() const { return quantizer.num_tiles(tile); }
   void operator()(StackIndex place) const {

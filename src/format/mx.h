@@ -5,17 +5,20 @@
 // matrix's scales and leaves it in GemmScales.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
 #include "format/codes.h"
 #include "format/layout.h"
+#include "format/policy.h"
 
 namespace moesaic {
 
 template <class Codes, Packing kPackingName>
 struct Mx : Codes {
   static constexpr Packing kPacking = kPackingName;
+  static constexpr PackingTraits kTraits{.takes_rounded_inputs = kPacking == Packing::kMxfp4};
   static constexpr int kWeightsPerScale = 32;
   static constexpr float kDecodeFactor = 1;
   static constexpr int kMaxScaleByte = 254 - Codes::kCodeShift;  // Once the matrix's share is taken out.
@@ -38,6 +41,17 @@ struct Mx : Codes {
   // As BF16 numbers: the even row's scale in the low half, and the odd row's in the high half.
   static constexpr uint32_t unpack_scales(LaneScales word, int step) {
     return (step < 2 ? word : rotate_right(word, 8)) & 0x7F807F80;
+  }
+
+  // The checks leave the clamp only blocks of zeros, and weights too small for BF16.
+  static constexpr void pack(const RowOfAtom& row, Atom& atom) {
+    constexpr int kNoBits = -Codes::kCodeShift;
+    for (int k = 0; k < kAtomK && row.has(k); k += kWeightsPerScale) {
+      const int byte = std::clamp(row.scale_byte(k), kNoBits + 1, int{kMaxScaleByte});
+      atom.scales[row.pair_idx()] |=
+          pack_scales(row.is_odd() ? kNoBits : byte, row.is_odd() ? byte : kNoBits, k / kWeightsPerScale);
+    }
+    add_codes<Codes>(row, atom.codes);
   }
 };
 

@@ -7,12 +7,14 @@
 
 #include "format/codes.h"
 #include "format/layout.h"
+#include "format/policy.h"
 #include "format/scalars.h"
 
 namespace moesaic {
 
 struct Nvfp4 : E2m1Codes {
   static constexpr Packing kPacking = Packing::kNvfp4;
+  static constexpr PackingTraits kTraits{};
   static constexpr int kWeightsPerScale = 16;
 
   // The definition of the format, less the global scale. Tests hold packing and decoding to it.
@@ -43,6 +45,17 @@ struct Nvfp4 : E2m1Codes {
   static constexpr uint32_t unpack_scales(const LaneScales& words, int step) {
     const uint32_t word = words[step / 2];
     return and_or(step % 2 == 0 ? word : rotate_right(word, 8), kScaleBits, 0x70007000);
+  }
+
+  static constexpr void pack(const RowOfAtom& row, Atom& atom) {
+    std::array<bool, kAtomSteps> is_zero{};
+    for (int step = 0; step < kAtomSteps; ++step) {
+      const uint32_t scale = row.has(step * kStepK) ? row.scale_byte(step * kStepK) & 0x7F : 0;
+      is_zero[step] = scale == 0;
+      atom.scales[row.pair_idx()][step / 2] |=
+          pack_scales(row.is_odd() ? 0 : scale, row.is_odd() ? scale : 0, step);
+    }
+    add_codes<E2m1Codes>(row, atom.codes, is_zero);
   }
 
   static constexpr uint32_t kScaleBits = 0x0FF00FF0;

@@ -18,24 +18,13 @@ namespace moesaic {
 template <Packing kPackingName>
 struct RowMajor {
   static constexpr Packing kPacking = kPackingName;
+  static constexpr PackingTraits kTraits{
+      .operand = kPacking == Packing::kFp16 ? Operand::kFp16 : Operand::kBf16, .is_row_major = true};
   static constexpr float kDecodeFactor = 1;
   using Atom = std::array<uint16_t, std::size_t{kStripRows} * kAtomK>;
 };
 using Bf16Rows = RowMajor<Packing::kBf16>;
 using Fp16Rows = RowMajor<Packing::kFp16>;
-
-constexpr bool is_row_major(Packing packing) {
-  return packing == Packing::kBf16 || packing == Packing::kFp16;
-}
-constexpr bool has_atom_scales(Packing packing) {
-  return packing == Packing::kFp8 || packing == Packing::kFp8ForFp8;
-}
-
-constexpr bool is_block_scaled(Packing packing) { return packing >= Packing::kNvfp4ForFp4; }
-
-constexpr bool takes_rounded_inputs(Packing packing) {
-  return is_block_scaled(packing) || packing == Packing::kMxfp4 || packing == Packing::kFp8ForFp8;
-}
 
 // Returns visit.operator()<the policy type>().
 template <class Visitor>
@@ -51,16 +40,27 @@ constexpr decltype(auto) with_packing(Packing packing, Visitor visit) {
     case Packing::kMxfp4ForFp8: return visit.template operator()<Mxfp4ForFp8>();
     case Packing::kMxfp8ForFp8: return visit.template operator()<Mxfp8ForFp8>();
     case Packing::kBf16: return visit.template operator()<Bf16Rows>();
-    default: return visit.template operator()<Fp16Rows>();
+    case Packing::kFp16: return visit.template operator()<Fp16Rows>();
   }
+  __builtin_unreachable();
 }
 
-// Packed bytes are stored data. A packing's version rises whenever they change.
-constexpr int layout_version_of(Packing /*packing*/) { return 1; }
+constexpr PackingTraits traits_of(Packing packing) {
+  return with_packing(packing, [&]<WeightPolicy Weights> {
+    constexpr PackingTraits kCopy = Weights::kTraits;  // A GPU cannot read the constant itself.
+    return kCopy;
+  });
+}
+constexpr bool is_row_major(Packing packing) { return traits_of(packing).is_row_major; }
+constexpr bool has_atom_scales(Packing packing) { return traits_of(packing).has_atom_scales; }
+constexpr bool is_block_scaled(Packing packing) {
+  return traits_of(packing).block_scaled_operand.has_value();
+}
+constexpr bool takes_rounded_inputs(Packing packing) { return traits_of(packing).takes_rounded_inputs; }
 
 constexpr AtomShape atom_shape(Packing packing) {
   return {.packing = packing,
-          .k = packing == Packing::kFp8ForFp8 ? kFp8AtomK : kAtomK,
+          .k = atom_k(traits_of(packing).operand),
           .bytes = with_packing(packing, [&]<class Weights> { return int{sizeof(typename Weights::Atom)}; }),
           .is_row_major = is_row_major(packing),
           .has_scales_apart = has_atom_scales(packing)};
@@ -76,8 +76,11 @@ constexpr Packing packing_for(Format format, InputFormat input_format) {
     case Format::kMxfp8: return is_rounded ? Packing::kMxfp8ForFp8 : Packing::kMxfp8;
     case Format::kBf16: return Packing::kBf16;
     case Format::kFp16: return Packing::kFp16;
-    default: return is_rounded ? Packing::kFp8ForFp8 : Packing::kFp8;
+    case Format::kFp8Block:
+    case Format::kFp8Channel:
+    case Format::kFp8Tensor: return is_rounded ? Packing::kFp8ForFp8 : Packing::kFp8;
   }
+  __builtin_unreachable();
 }
 
 }  // namespace moesaic

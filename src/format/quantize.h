@@ -151,20 +151,20 @@ struct Quantizer {
   }
 
   // An empty matrix still has a tile, since it may have a scale.
-  [[nodiscard]] constexpr StackIndex num_tiles(BlockShape tile) const {
+  [[nodiscard]] constexpr StackIndex num_tiles(ScaleBlock tile) const {
     return {out.shape.matrix, std::max(ceil_div(out.shape.row, tile.rows()), int64_t{1}),
             std::max(ceil_div(out.shape.column, tile.columns()), int64_t{1})};
   }
 
   // Of this thread's share.
-  [[nodiscard]] constexpr uint32_t tile_amax_bits(BlockShape tile, StackIndex place, Team team = {}) const {
+  [[nodiscard]] constexpr uint32_t tile_amax_bits(ScaleBlock tile, StackIndex place, Team team = {}) const {
     uint32_t bits = 0;
     for_each_run(tile, place, team, [&](StackIndex run) { bits = std::max(bits, amax_bits(read(run))); });
     return bits;
   }
 
   // In a format with no matrix scale, the tile is a block and `tile_bits` its largest magnitude.
-  constexpr void write_tile(BlockShape tile, StackIndex place, uint32_t tile_bits, float matrix_scale,
+  constexpr void write_tile(ScaleBlock tile, StackIndex place, uint32_t tile_bits, float matrix_scale,
                             Team team = {}) const {
     for_each_run(tile, place, team, [&](StackIndex run) {
       const Run run_values = read(run);
@@ -178,7 +178,7 @@ struct Quantizer {
   }
 
   template <class Visitor>
-  constexpr void for_each_run(BlockShape tile, StackIndex place, Team team, Visitor visit) const {
+  constexpr void for_each_run(ScaleBlock tile, StackIndex place, Team team, Visitor visit) const {
     const int64_t tile_runs = tile.columns() / kRunLength;
     const int64_t first_row = place.row * tile.rows(), first_run = place.column * tile_runs;
     const int64_t num_rows = std::min(tile.rows(), out.shape.row - first_row);

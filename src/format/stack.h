@@ -82,7 +82,7 @@ struct StridedStack {
 struct MatrixStack {
   Format format = Format::kNvfp4;
   StackIndex shape{};  // Counting weights, not bytes.
-  BlockShape block{};
+  ScaleBlock block{};
   StridedStack data{}, scales{}, global_scales{};
 
   [[nodiscard]] constexpr bool has_fp4_codes() const { return data.dtype == DType::kUint8; }

@@ -9,7 +9,7 @@
 namespace moesaic {
 
 // How many rows and columns share a scale, as powers of two.
-struct BlockShape {
+struct ScaleBlock {
   static constexpr int kWhole = 40;  // More than any matrix has.
 
   int log2_rows, log2_columns;
@@ -20,7 +20,7 @@ struct BlockShape {
 
 struct FormatTraits {
   DType data_dtype;  // kUint8 is two E2M1 codes.
-  BlockShape block;
+  ScaleBlock block;
   int k_multiple;
   InputFormat rule;  // By which block_scale() quantises to it.
 
@@ -28,7 +28,7 @@ struct FormatTraits {
 };
 
 constexpr FormatTraits traits_of(Format format) {
-  constexpr int kWhole = BlockShape::kWhole;
+  constexpr int kWhole = ScaleBlock::kWhole;
   switch (format) {
     case Format::kNvfp4: return {DType::kUint8, {0, 4}, 16, InputFormat::kNvfp4};
     case Format::kMxfp4: return {DType::kUint8, {0, 5}, 32, InputFormat::kMxfp4};
@@ -37,8 +37,9 @@ constexpr FormatTraits traits_of(Format format) {
     case Format::kFp8Channel: return {DType::kFloat8E4m3, {0, kWhole}, 1, InputFormat::kFp8Channel};
     case Format::kFp8Tensor: return {DType::kFloat8E4m3, {kWhole, kWhole}, 1, InputFormat::kFp8Tensor};
     case Format::kBf16: return {DType::kBf16, {kWhole, kWhole}, 1, InputFormat::kNone};
-    default: return {DType::kFp16, {kWhole, kWhole}, 1, InputFormat::kNone};
+    case Format::kFp16: return {DType::kFp16, {kWhole, kWhole}, 1, InputFormat::kNone};
   }
+  __builtin_unreachable();
 }
 
 constexpr bool is_quantized(Format format) { return traits_of(format).rule != InputFormat::kNone; }

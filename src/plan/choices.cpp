@@ -30,9 +30,9 @@ int64_t weight_bytes(const Work& work) {
 
 TileSize Work::typical_fc1_tile(const LaunchPlan& plan) const {
   const GemmLayout& gemm = spec.layout.fc1;
-  const int num_rows = typical_rows(plan.group_tokens);
-  const int num_tiles = tiles_per_group(rules, num_blocks, gemm.num_strips, plan.fc1_tile_strips,
-                                        ceil_div(num_pairs, num_rows) * plan.k_parts);
+  const int num_rows = typical_rows(plan.row_tile_tokens);
+  const int num_tiles = tiles_per_row_tile(rules, num_blocks, gemm.num_strips, plan.fc1_tile_strips,
+                                           ceil_div(num_pairs, num_rows) * plan.k_parts);
   return {.num_strips = round_up(ceil_div(gemm.num_strips, num_tiles), rules.strip_multiple),
           .num_tokens = num_rows,
           .num_atoms = ceil_div(gemm.num_atoms, plan.k_parts)};
@@ -70,7 +70,7 @@ int choose_k_parts(const Work& work) {
   // Uncut, a tall matrix keeps many blocks busy, each with one warpgroup, whose time goes by its atoms.
   if (!rules.splits_k && gemm.num_strips >= work.num_blocks && gemm.num_atoms < 56) return 1;
   const int64_t num_tiles = work.num_linear_tiles(std::min(rules.warp_tokens, kEfficientTokens),
-                                                  rules.splits_k ? 1 : kNumMathWarps);
+                                                  rules.splits_k ? 1 : kMaxTileStrips);
   const int num_parts = std::clamp(static_cast<int>(work.num_blocks / num_tiles), 1, kMaxKParts);
   // Half the strips do as well as half of K, unless K is long.
   return !rules.splits_k && num_parts == 2 && gemm.num_atoms <= 64 ? 1 : num_parts;
@@ -82,11 +82,11 @@ bool chooses_to_deal(const Work& work, const LaunchPlan& plan) {
   constexpr int64_t kMaxExpertBytes = 64'000'000, kMaxLinearBytes = 100'000'000;
   if (!work.spec.layout.is_linear()) return weight_bytes(work) <= kMaxExpertBytes;
   if (weight_bytes(work) > kMaxLinearBytes) return work.num_linear_tiles(kEfficientTokens) <= work.num_blocks;
-  const bool has_waits = plan.k_parts > 1 || work.spec.input_format != InputFormat::kNone;
+  const bool has_waits = plan.k_parts > 1 || plan.quantizes_input;
   return !has_waits || work.num_tokens < kEfficientTokens;
 }
 
-// Stage and finish tasks each cost a hand-over between blocks, of about 3 microseconds. A tile that rounds
+// Quantize tasks each cost a hand-over between blocks, of about 3 microseconds. A tile that rounds
 // its own tokens repeats others' work, but does so while its first weights are on their way. That pays only
 // where a block has few tiles: in a linear layer, or with few pairs.
 bool chooses_to_round_in_tiles(const Work& work) { return work.num_pairs <= 24; }
@@ -97,7 +97,7 @@ bool chooses_to_add_atomically(const Work& work) {
   return work.num_pairs >= 4096 && work.top_k <= 10 && work.spec.layout.intermediate <= 1024;
 }
 
-int choose_group_tokens(const Work& work, const LaunchPlan& plan) {
+int choose_row_tile_tokens(const Work& work, const LaunchPlan& plan) {
   const TileRules& rules = work.rules;
   const int full = std::min(rules.max_tokens(), kFullTileTokens);
   if (work.spec.layout.is_linear()) {
@@ -108,8 +108,8 @@ int choose_group_tokens(const Work& work, const LaunchPlan& plan) {
                ? std::min(rules.warp_tokens, kEfficientTokens)
                : full;
   }
-  // An expert's weights are read once for each group. Tiles that split their tokens can take twice as many,
-  // for half the strips, which pays if most experts then need one group and not two.
+  // An expert's weights are read once for each row tile. Tiles that split their tokens can take twice as
+  // many, for half the strips, which pays if most experts then need one row tile and not two.
   const int expert_rows = ceil_div(work.num_pairs, work.spec.layout.num_experts);
   return expert_rows > full && expert_rows <= rules.max_tokens() ? rules.max_tokens() : full;
 }
@@ -118,15 +118,15 @@ int choose_group_tokens(const Work& work, const LaunchPlan& plan) {
 // batches or matrices too small to give every block two whole tiles.
 int choose_tile_strips(const Work& work, const LaunchPlan& plan, int most_rows, int ring_bytes) {
   const TileRules& rules = work.rules;
-  if (!rules.splits_tokens) return kNumMathWarps;
+  if (!rules.splits_tokens) return kMaxTileStrips;
   const int num_strips = work.spec.layout.fc1.num_strips;
-  const int num_tiles = ceil_div(work.num_pairs, work.typical_rows(plan.group_tokens)) * plan.k_parts *
-                        ceil_div(num_strips, kNumMathWarps);
-  const bool has_few_tiles = num_tiles < 2 * work.num_blocks || 2 * num_strips <= kNumMathWarps;
+  const int num_tiles = ceil_div(work.num_pairs, work.typical_rows(plan.row_tile_tokens)) * plan.k_parts *
+                        ceil_div(num_strips, kMaxTileStrips);
+  const bool has_few_tiles = num_tiles < 2 * work.num_blocks || 2 * num_strips <= kMaxTileStrips;
   const bool halves = most_rows > rules.warp_tokens ||
-                      3 * bytes_of(rules, {kNumMathWarps, most_rows, 1}) > ring_bytes ||
+                      3 * bytes_of(rules, {kMaxTileStrips, most_rows, 1}) > ring_bytes ||
                       (2 * most_rows > rules.warp_tokens && has_few_tiles);
-  return kNumMathWarps / (halves ? 2 : 1);
+  return kMaxTileStrips / (halves ? 2 : 1);
 }
 
 // Where experts have few tokens, memory sets the pace, and smaller tiles keep FC2 from waiting for a late
@@ -134,7 +134,7 @@ int choose_tile_strips(const Work& work, const LaunchPlan& plan, int most_rows, 
 int choose_fc1_tile_strips(const Work& work, const LaunchPlan& plan) {
   const ExpertLayout& layout = work.spec.layout;
   if (layout.is_linear() || work.num_pairs > 6 * layout.num_experts) return plan.fc2_tile_strips;
-  constexpr int kHalf = kNumMathWarps / 2;
+  constexpr int kHalf = kMaxTileStrips / 2;
   const int num_tiles = std::min(work.num_pairs, layout.num_experts) * ceil_div(layout.fc1.num_strips, kHalf);
   return work.rules.splits_k && !plan.deals_tasks && 2 * num_tiles < 5 * work.num_blocks ? kHalf / 2 : kHalf;
 }
@@ -148,7 +148,7 @@ int choose_num_stages(const Work& work, const LaunchPlan& plan, int most_rows, i
   const int num_small = plan.engine == Engine::kBlockScaled ? kMaxStages : 6;
   // If large stages cannot hold two atoms of a typical tile, there may as well be more, unless tasks are
   // dealt: then tiles are small.
-  const int num_rows = plan.deals_tasks ? most_rows : work.typical_rows(plan.group_tokens);
+  const int num_rows = plan.deals_tasks ? most_rows : work.typical_rows(plan.row_tile_tokens);
   const bool holds_two =
       2 * bytes_of(rules, {plan.fc2_tile_strips, num_rows, 1}) <= stage_bytes_for(kNumLarge, ring_bytes);
   if (work.spec.layout.fc1.num_atoms == 1) return kMaxStages;
@@ -159,7 +159,7 @@ int choose_num_stages(const Work& work, const LaunchPlan& plan, int most_rows, i
     if (stage_atoms(kNumLarge) == 1 && stage_atoms(kNumHuge) > 1) return kNumHuge;
   }
   if (!holds_two) return plan.deals_tasks ? kNumLarge : kMaxStages;
-  if (plan.k_parts > 1 && plan.group_tokens <= kEfficientTokens) return num_small;
+  if (plan.k_parts > 1 && plan.row_tile_tokens <= kEfficientTokens) return num_small;
   if (!rules.splits_k) return kNumLarge;
   if (plan.deals_tasks) return weight_bytes(work) <= kMaxShortBytes ? num_small : kNumLarge;
   return ring_bytes >= kNumHuge * kHugeStageBytes ? kNumHuge : kNumLarge;
@@ -184,17 +184,17 @@ int choose_prefetch_bytes(const Work& work, const LaunchPlan& plan) {
                           kLineBytes);
 }
 
-int choose_finish_tasks(const Work& work, const LaunchPlan& plan) {
+int choose_quantize_tasks(const Work& work, const LaunchPlan& plan) {
   constexpr int kTaskSegments = 256;  // Smaller tasks were up to 5% slower at 4,096 tokens.
   const int row_segments = ceil_div(work.spec.layout.intermediate, kSegmentColumns);
-  return ceil_div(work.typical_rows(plan.group_tokens) * row_segments, kTaskSegments);
+  return ceil_div(work.typical_rows(plan.row_tile_tokens) * row_segments, kTaskSegments);
 }
 
 // Of a row of this width. Short items are over sooner, and long ones take less work.
 int choose_rounded_items(const Work& work, const LaunchPlan& plan, int width) {
   if (work.spec.input_format == InputFormat::kFp8Channel) return 1;  // Its scale spans the row.
   const int segments = ceil_div(width, kSegmentColumns);
-  const int num_warps = kNumMathWarps * (plan.rounds_in_tiles ? 1 : work.num_blocks);
+  const int num_warps = work.rules.math_warps * (plan.rounds_in_tiles ? 1 : work.num_blocks);
   return ceil_div(segments,
                   std::clamp(ceil_div(work.num_pairs / work.top_k * segments, num_warps), 1, kBatchSegments));
 }

@@ -22,15 +22,16 @@ struct Work {
   int top_k;
   int num_pairs;  // Of a chunk.
 
-  // The rows of a group, under even routing.
-  [[nodiscard]] constexpr int typical_rows(int group_tokens) const {
+  // The rows of a row tile, under even routing.
+  [[nodiscard]] constexpr int typical_rows(int row_tile_tokens) const {
     const int expert_rows = ceil_div(num_pairs, spec.layout.num_experts);
-    return ceil_div(expert_rows, ceil_div(expert_rows, group_tokens));
+    return ceil_div(expert_rows, ceil_div(expert_rows, row_tile_tokens));
   }
   [[nodiscard]] TileSize typical_fc1_tile(const LaunchPlan& plan) const;
   // If whole tiles cut a linear layer.
-  [[nodiscard]] constexpr int64_t num_linear_tiles(int group_tokens, int tile_strips = kNumMathWarps) const {
-    return ceil_div(num_tokens, group_tokens) * ceil_div(spec.layout.fc1.num_strips, tile_strips);
+  [[nodiscard]] constexpr int64_t num_linear_tiles(int row_tile_tokens,
+                                                   int tile_strips = kMaxTileStrips) const {
+    return ceil_div(num_tokens, row_tile_tokens) * ceil_div(spec.layout.fc1.num_strips, tile_strips);
   }
 };
 
@@ -39,12 +40,12 @@ int choose_k_parts(const Work& work);
 bool chooses_to_deal(const Work& work, const LaunchPlan& plan);
 bool chooses_to_round_in_tiles(const Work& work);
 bool chooses_to_add_atomically(const Work& work);
-int choose_group_tokens(const Work& work, const LaunchPlan& plan);
+int choose_row_tile_tokens(const Work& work, const LaunchPlan& plan);
 int choose_tile_strips(const Work& work, const LaunchPlan& plan, int most_rows, int ring_bytes);
 int choose_fc1_tile_strips(const Work& work, const LaunchPlan& plan);
 int choose_num_stages(const Work& work, const LaunchPlan& plan, int most_rows, int ring_bytes);
 int choose_prefetch_bytes(const Work& work, const LaunchPlan& plan);
-int choose_finish_tasks(const Work& work, const LaunchPlan& plan);
+int choose_quantize_tasks(const Work& work, const LaunchPlan& plan);
 int choose_rounded_items(const Work& work, const LaunchPlan& plan, int width);
 
 }  // namespace moesaic

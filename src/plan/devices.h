@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "moesaic/plan.h"
+#include "plan/engines.h"
 
 namespace moesaic {
 
@@ -19,11 +20,6 @@ constexpr std::string_view cuda_target_for(int architecture) {
     case 121: return "120f";
     default: return {};
   }
-}
-
-constexpr bool has_engine(int architecture, Engine engine) {
-  return engine == Engine::kMma || (engine == Engine::kWgmma && architecture == 90) ||
-         (engine == Engine::kBlockScaled && architecture / 10 == 12);
 }
 
 }  // namespace moesaic

@@ -1,12 +1,12 @@
 // How ranks trade tokens: what each one's buffer holds, and what they tell each other.
 //
-// A call has two *meetings*. At each, a rank raises a flag in every rank's buffer, and waits for theirs in
+// A call has two *barriers*. At each, a rank raises a flag in every rank's buffer, and waits for theirs in
 // its own.
 //
-//   send tokens --meet--> run the layer on all that came, and send results --meet--> add up the results
+//   send tokens --barrier--> run the layer on all that came, and send results --barrier--> add up the results
 //
-// No buffer needs a second copy. A rank sends its next tokens only after the second meeting, when all have
-// finished with its last; and its next results only after the next first meeting, when all have finished with
+// No buffer needs a second copy. A rank sends its next tokens only after the second barrier, when all have
+// finished with its last; and its next results only after the next first barrier, when all have finished with
 // those. tests/protocol/exchange.pml checks that.
 #pragma once
 
@@ -21,13 +21,13 @@
 
 namespace moesaic {
 
-constexpr int kMaxRanks = kWarpLanes;  // A meeting gives each a lane.
+constexpr int kMaxRanks = kWarpLanes;  // A barrier gives each a lane.
 constexpr int kMaxRankTokens = UINT16_MAX;
 static_assert(kMaxRanks * kMaxRankTokens <= kMaxQuotientValue);
 
 enum class Outcome : uint8_t { kMet, kMissing, kOutOfStep };
 
-// What a rank says at a meeting, or makes of all that was said. It is written and read as one word.
+// What a rank says at a barrier, or makes of all that was said. It is written and read as one word.
 struct alignas(8) Flag {
   uint32_t
       detail;  // If kMet, a tag that must be the same on all ranks. Otherwise a bit for each rank at fault.
@@ -36,17 +36,17 @@ struct alignas(8) Flag {
   Outcome outcome;
 };
 
-enum Meeting : uint8_t { kTokensSent, kResultsSent };
+enum RankBarrier : uint8_t { kTokensSent, kResultsSent };
 
 // The start of a buffer. It is all zeros after a reset.
 struct ExchangeHeader {
   // Peers write these two.
-  std::array<std::array<Flag, kMaxRanks>, 2> flags;  // By meeting and by rank.
+  std::array<std::array<Flag, kMaxRanks>, 2> flags;  // By barrier and by rank.
   std::array<uint8_t, kMaxRanks> greetings;
 
   int num_tokens_sent;  // In the last call.
-  int num_arrived;      // Of this rank's blocks, at a meeting.
-  // What the last of them made of each meeting. Between calls, the second says how the last call ended. All
+  int num_arrived;      // Of this rank's blocks, at a barrier.
+  // What the last of them made of each barrier. Between calls, the second says how the last call ended. All
   // blocks poll these, so they have a cache line.
   alignas(128) std::array<Flag, 2> verdicts;
 };
@@ -86,7 +86,7 @@ constexpr bool has_byte_scales(InputFormat format) {
 
 // One rank's part in a layer.
 struct ExchangeSpec {
-  int num_ranks = 0;  // Zero for a layer that is not spread.
+  int num_ranks = 0;  // Zero without expert parallelism.
   int rank = 0;
   ExchangeLayout layout{};
   std::array<std::byte*, kMaxRanks> buffers{};

@@ -45,8 +45,8 @@ int nearest_k_parts(const Work& work, int wanted) {
   return std::max(std::min({wanted, fitting, work.spec.layout.fc1.num_atoms, kMaxKParts}), 1);
 }
 
-// The workspace has no counters for smaller groups of an expert's rows.
-int nearest_group_tokens(const Work& work, int wanted) {
+// The workspace has no counters for smaller row tiles of an expert's rows.
+int nearest_row_tile_tokens(const Work& work, int wanted) {
   const int fewest = work.spec.layout.is_linear() ? 2 * kOctetTokens : kFewestMaxTokens;
   return std::clamp(wanted, fewest, work.rules.max_tokens()) / kOctetTokens * kOctetTokens;
 }
@@ -60,9 +60,9 @@ int nearest_tile_strips(const Work& work, int most_pairs, int wanted, int most) 
 }
 
 // Of a whole tile, beside a side buffer of this size.
-bool leaves_two_stages(const TileRules& rules, int side_bytes, int group_tokens, const DeviceSpec& gpu) {
+bool leaves_two_stages(const TileRules& rules, int side_bytes, int row_tile_tokens, const DeviceSpec& gpu) {
   const int ring_bytes = gpu.shared_bytes - kControlBytes - round_up(side_bytes, kStageAlignment);
-  return bytes_of(rules, {kNumMathWarps, std::min(group_tokens, rules.warp_tokens), 1}) <=
+  return bytes_of(rules, {kMaxTileStrips, std::min(row_tile_tokens, rules.warp_tokens), 1}) <=
          stage_bytes_for(2, ring_bytes);
 }
 
@@ -82,15 +82,16 @@ std::optional<int> rounding_tile_bytes(const Work& work, const DeviceSpec& gpu) 
 }
 
 // The room for the RowTargets of a block's tiles, or nothing if there is none.
-std::optional<int> row_target_bytes(const TileRules& rules, int group_tokens, const DeviceSpec& gpu) {
-  const int bytes = kNumTaskSlots * group_tokens * int{sizeof(RowTarget)};
-  return leaves_two_stages(rules, bytes, group_tokens, gpu) ? std::optional(bytes) : std::nullopt;
+std::optional<int> row_target_bytes(const TileRules& rules, int row_tile_tokens, const DeviceSpec& gpu) {
+  const int bytes = kNumTaskSlots * row_tile_tokens * int{sizeof(RowTarget)};
+  return leaves_two_stages(rules, bytes, row_tile_tokens, gpu) ? std::optional(bytes) : std::nullopt;
 }
 
 // Sizes the tiles, and the stages that they pass through. A stage holds at least one atom of the largest
 // tile.
 void plan_ring(const Work& work, const PlanHints& hints, int ring_bytes, LaunchPlan& plan) {
-  const int most_pairs = plan.chunk_tokens * work.top_k, most_rows = std::min(plan.group_tokens, most_pairs);
+  const int most_pairs = plan.chunk_tokens * work.top_k,
+            most_rows = std::min(plan.row_tile_tokens, most_pairs);
   plan.fc2_tile_strips = choose_tile_strips(work, plan, most_rows, ring_bytes);
   const int fc1_strips = hints.tile_rows ? *hints.tile_rows / kStripRows : choose_fc1_tile_strips(work, plan);
   plan.fc1_tile_strips = nearest_tile_strips(work, most_pairs, fc1_strips, plan.fc2_tile_strips);
@@ -104,28 +105,38 @@ void plan_ring(const Work& work, const PlanHints& hints, int ring_bytes, LaunchP
 }
 
 // Cuts up the tasks that are not tiles.
-void plan_items(const Work& work, bool is_spread, LaunchPlan& plan) {
+void plan_items(const Work& work, bool is_expert_parallel, LaunchPlan& plan) {
   const ExpertLayout& layout = work.spec.layout;
-  const bool has_finish =
+  const bool quantizes_hidden =
       !layout.is_linear() && work.spec.input_format != InputFormat::kNone && !plan.rounds_in_tiles;
   const int sum_columns = !layout.is_linear() || plan.k_parts > 1 ? layout.output_columns() : 0;
-  plan.group_finish_tasks = has_finish ? choose_finish_tasks(work, plan) : 0;
-  plan.row_items = {.stage = choose_rounded_items(work, plan, layout.hidden),
-                    .finish = choose_rounded_items(work, plan, layout.intermediate),
-                    .sum = ceil_div(sum_columns, is_spread ? kBatchColumns : kSegmentColumns)};
+  plan.row_tile_quantize_tasks = quantizes_hidden ? choose_quantize_tasks(work, plan) : 0;
+  plan.row_items = {.input = choose_rounded_items(work, plan, layout.hidden),
+                    .hidden = choose_rounded_items(work, plan, layout.intermediate),
+                    .sum = ceil_div(sum_columns, is_expert_parallel ? kBatchColumns : kSegmentColumns)};
 }
 
 }  // namespace
 
+CallTraits traits_of(const LayerCall& call, const LayerSpec& spec) {
+  return {.has_tokens_in_vectors = is_in_vectors(call.x, spec.layout.hidden),
+          .has_quantized_tokens = call.has_quantized_tokens(),
+          // It is cleared before x has been read.
+          .can_add_to_out =
+              is_in_vectors(call.out, spec.layout.output_columns()) && call.out.data != call.x.data};
+}
+
 LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu, const PlanOptions& options,
-                       std::optional<int64_t> most_arrivals) {
+                       const CallTraits& call) {
+  const std::optional<int64_t> most_arrivals = call.most_arrivals;
   const ExpertLayout& layout = spec.layout;
   // Hints are timed on a rank's own batch, and not on what arrives from others.
   const PlanHints hints = most_arrivals ? PlanHints{} : hints_for(batch, options);
   LaunchPlan plan{};
   plan.engine = options.engine.value_or(engine_for(layout, batch, gpu, hints.engine));
   plan.num_blocks = static_cast<int>(options.max_sms.value_or(gpu.num_sms));
-  plan.stages_rows = stages_rows(spec);
+  plan.quantizes_each_row =
+      quantizes_each_row(spec) && !call.has_quantized_tokens;  // Those have one rounding.
 
   const int64_t num_tokens = std::max<int64_t>(batch.num_tokens, 1);
   const int64_t most_tokens = most_arrivals.value_or(num_tokens);
@@ -139,18 +150,22 @@ LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu
       !most_arrivals && plan.chunk_tokens == num_tokens && work.num_pairs <= kMaxBlockSortPairs;
   plan.sorting = layout.is_linear() ? Sorting::kNone : is_small ? Sorting::kInEveryBlock : Sorting::kByTasks;
   plan.k_parts = nearest_k_parts(work, hints.k_parts.value_or(choose_k_parts(work)));
-  plan.deals_tasks = is_small && hints.deals_tasks.value_or(chooses_to_deal(work, plan));
 
   std::optional<int> side_bytes;
   if (is_small && plan.k_parts == 1 && hints.rounds_in_tiles.value_or(chooses_to_round_in_tiles(work)))
     side_bytes = rounding_tile_bytes(work, gpu);
   plan.rounds_in_tiles = side_bytes.has_value();
-  plan.group_tokens =
+  const bool is_operand = spec.input_format == InputFormat::kNone && call.has_tokens_in_vectors &&
+                          (spec.dtype == DType::kFp16) == (work.rules.operand == Operand::kFp16);
+  plan.quantizes_input = !plan.rounds_in_tiles && !is_operand;
+  plan.deals_tasks = is_small && hints.deals_tasks.value_or(chooses_to_deal(work, plan));
+  plan.row_tile_tokens =
       plan.rounds_in_tiles
           ? plan.chunk_tokens
-          : nearest_group_tokens(work, hints.tile_tokens.value_or(choose_group_tokens(work, plan)));
-  if (!options.deterministic && plan.sorting == Sorting::kByTasks && chooses_to_add_atomically(work)) {
-    side_bytes = row_target_bytes(work.rules, plan.group_tokens, gpu);
+          : nearest_row_tile_tokens(work, hints.tile_tokens.value_or(choose_row_tile_tokens(work, plan)));
+  if (!options.deterministic && call.can_add_to_out && plan.sorting == Sorting::kByTasks &&
+      chooses_to_add_atomically(work)) {
+    side_bytes = row_target_bytes(work.rules, plan.row_tile_tokens, gpu);
     plan.adds_atomically = side_bytes.has_value();
   }
   plan.ring_offset = kControlBytes + round_up(side_bytes.value_or(0), kStageAlignment);

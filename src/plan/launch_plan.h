@@ -37,16 +37,18 @@ enum class Sorting : uint8_t { kNone, kInEveryBlock, kByTasks };
 
 // The items that each task makes of one row. An item is one segment or more.
 struct RowItems {
-  int stage, finish;
-  int sum;  // Zero where tiles write the output themselves.
+  int input, hidden;  // Of the quantize tasks.
+  int sum;            // Zero where tiles write the output themselves.
 };
 
 struct LaunchPlan {
   Engine engine;
   Sorting sorting;
   bool deals_tasks;  // Block b takes tasks b, b + num_blocks, ... Otherwise blocks claim them.
-  bool stages_rows;  // And not tokens.
-  // Each tile rounds its own tokens, into the side buffer, and there are no stage or finish tasks.
+  // Tasks make FC1's input from x: they round it, or convert it, or copy it to where it can be gathered.
+  bool quantizes_input;
+  bool quantizes_each_row;  // And not tokens.
+  // Each tile rounds its own tokens, into the side buffer, and there are no quantize tasks.
   bool rounds_in_tiles;
   // FC2 adds to the output, with RowTargets in the side buffer, and there is nothing left to sum.
   bool adds_atomically;
@@ -54,23 +56,33 @@ struct LaunchPlan {
   int ring_offset;  // Of the first stage, in shared memory.
   int num_stages, stage_bytes;
   int chunk_tokens;
-  int prefetch_bytes;  // By each block, of each of the first token's experts or of its first tile.
-  int group_tokens;    // The most in a group.
+  int prefetch_bytes;   // By each block, of each of the first token's experts or of its first tile.
+  int row_tile_tokens;  // The most in a row tile.
   int fc1_tile_strips, fc2_tile_strips;  // The most in a tile.
   int k_parts;                           // The blocks that share a linear layer's K.
-  int group_finish_tasks;
+  int row_tile_quantize_tasks;
   RowItems row_items;
   WorkspaceLayout workspace;
 
-  // FC1's tiles blank the partial rows, and sums wait for those to fill instead of for FC2 to be counted.
+  // FC1's tiles put sentinels in the partial rows, and sums wait for FC2 to replace those, not for its count.
   [[nodiscard]] constexpr bool polls_partials() const { return sorting == Sorting::kInEveryBlock; }
   [[nodiscard]] constexpr int shared_bytes() const { return ring_offset + num_stages * stage_bytes; }
 };
 
-// The arguments have passed why_unsupported(). For a layer that is spread over ranks, the plan suits this
-// rank's batch, but holds for any number of tokens up to `most_arrivals`.
+// What a plan depends on in a call, beside its size. The defaults are those of plain, contiguous tensors.
+struct CallTraits {
+  bool has_tokens_in_vectors = true;
+  bool has_quantized_tokens = false;
+  bool can_add_to_out = true;
+  // Under expert parallelism, a plan suits this rank's batch, but holds for any number of tokens up to this.
+  std::optional<int64_t> most_arrivals{};
+};
+
+CallTraits traits_of(const LayerCall& call, const LayerSpec& spec);
+
+// The arguments have passed why_unsupported(). The traits never change the workspace.
 LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu, const PlanOptions& options,
-                       std::optional<int64_t> most_arrivals = std::nullopt);
+                       const CallTraits& call = {});
 
 // The part of it that users see. Its workspace_bytes takes the workspace to start aligned.
 Plan summarize(const LaunchPlan& plan, const LayerSpec& spec, Batch batch);

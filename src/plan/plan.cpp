@@ -39,8 +39,10 @@ std::vector<InputFormat> input_formats_for(Format format) {
     case Format::kFp8Block:
     case Format::kFp8Channel:
     case Format::kFp8Tensor: return {kNone, kFp8Block, kFp8BlockUe8m0, kFp8Channel, kFp8Tensor};
-    default: return {kNone};
+    case Format::kBf16:
+    case Format::kFp16: return {kNone};
   }
+  __builtin_unreachable();
 }
 
 Reason why_bad_pairing(Format format, InputFormat input_format) {
@@ -153,9 +155,8 @@ Reason why_not_on_gpu(const DeviceSpec& gpu, const PlanOptions& options) {
                    ". Leave it unset, or choose the CPU as the device.");
   }
   if (options.engine && !has_engine(gpu.architecture, *options.engine)) {
-    return message("engine is '", *options.engine, "', which only ",
-                   options.engine == Engine::kWgmma ? "SM90 has" : "SM120 and SM121 have", ", but ", gpu.name,
-                   " is SM", gpu.architecture, ". Use 'mma', or leave it unset.");
+    return message("engine is '", *options.engine, "', which only ", spec_of(*options.engine).chips, ", but ",
+                   gpu.name, " is SM", gpu.architecture, ". Use 'mma', or leave it unset.");
   }
   if (options.max_sms && (*options.max_sms < 1 || *options.max_sms > gpu.num_sms)) {
     return message("max_sms is ", *options.max_sms, ", but must be from 1 to ", gpu.num_sms, " on ", gpu.name,

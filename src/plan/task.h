@@ -25,34 +25,36 @@ constexpr Span even_part(int total, int num_parts, int idx) {
 }
 
 // In the order in which a chunk of tokens goes through them.
-enum class TaskKind : uint8_t { kRoute, kStage, kFc1, kFinish, kFc2, kSum, kEndOfChunk };
+enum class TaskKind : uint8_t { kSort, kQuantizeInput, kFc1, kQuantizeHidden, kFc2, kSum, kEndOfChunk };
 
 constexpr bool is_tile(TaskKind kind) { return kind == TaskKind::kFc1 || kind == TaskKind::kFc2; }
 
 // The counters that a finished task adds to.
-enum class Signal : uint8_t { kNone, kLaunch, kGroup, kBoth };
+enum class Signal : uint8_t { kNone, kLaunch, kRowTile, kBoth };
 
 constexpr bool adds_to_launch(Signal signal) { return signal == Signal::kLaunch || signal == Signal::kBoth; }
-constexpr bool adds_to_group(Signal signal) { return signal >= Signal::kGroup; }
+constexpr bool adds_to_row_tile(Signal signal) {
+  return signal == Signal::kRowTile || signal == Signal::kBoth;
+}
 
 // A *pair* is a token and one of its slots. A *row* is a pair's place once they are sorted by expert.
-// A *group* is as many rows of one expert as fit in a tile. A linear layer's rows are its tokens.
+// A *row tile* is as many rows of one expert as fit in a tile. A linear layer's rows are its tokens.
 struct alignas(16) Task {
   TaskKind kind = TaskKind::kEndOfChunk;
   Signal signal = Signal::kNone;
-  bool is_last = false;        // Of this block.
-  bool is_only_group = false;  // Of its expert: then nothing else reads these weights.
-  Span chunk{};                // Its tokens, in the batch.
-  Span span{};                 // Route: experts. Tiles: strips. The others: items, which are parts of rows.
+  bool is_last = false;           // Of this block.
+  bool is_only_row_tile = false;  // Of its expert: then nothing else reads these weights.
+  Span chunk{};                   // Its tokens, in the batch.
+  Span span{};                    // Sort: experts. Tiles: strips. The others: items, which are parts of rows.
 
-  // The task starts once the launch's counter, and then its group's, have reached these.
+  // The task starts once the launch's counter, and then its row tile's, have reached these.
   int after_launch_count = 0;
-  int after_group_count = 0;
+  int after_row_tile_count = 0;
 
-  // Of tiles and finish tasks.
+  // Of tiles and quantize_hidden tasks.
   int expert_idx = 0;
-  int group_idx = 0;
-  Span rows{};  // A route task's are those of the output that it clears, if FC2 adds to it.
+  int row_tile_idx = 0;
+  Span rows{};  // A sort task's are those of the output that it clears, if FC2 adds to it.
 
   // Of tiles.
   int k_part = 0;  // If blocks share a linear layer's K.

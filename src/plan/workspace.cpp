@@ -35,12 +35,13 @@ WorkspaceLayout lay_out(const LayerSpec& spec, Batch chunk, int64_t split_bytes)
     return OperandBuffers{buffer(num_rows, k, 1), {take(num_rows * scale_bytes), scale_bytes}};
   };
 
-  workspace.staged = operands(stages_rows(spec) ? num_pairs : chunk.num_tokens, layout.hidden);
+  workspace.input = operands(quantizes_each_row(spec) ? num_pairs : chunk.num_tokens, layout.hidden);
   if (layout.is_linear()) {
     workspace.partials = {take(split_bytes), layout.fc1.num_strips * kStripRows * kFloatBytes};
     return workspace;
   }
-  workspace.group_counters = take((layout.num_experts + num_pairs / kFewestMaxTokens) * int64_t{sizeof(int)});
+  workspace.row_tile_counters =
+      take((layout.num_experts + num_pairs / kFewestMaxTokens) * int64_t{sizeof(int)});
   workspace.token_of_row = take(num_pairs * k16BitBytes);
   workspace.row_of_pair = take(num_pairs * k16BitBytes);
   if (spec.input_format != InputFormat::kNone) {
@@ -57,7 +58,8 @@ int64_t max_chunk_tokens(const LayerSpec& spec, int64_t top_k) {
   constexpr int64_t kFixedBytes = int64_t{32} << 20;  // More than the parts of K take on any GPU.
   constexpr int64_t kSampleTokens = 16;
   const int64_t token_bytes = ceil_div(lay_out(spec, {kSampleTokens, top_k}, 0).bytes, kSampleTokens);
-  const int64_t token_items = ceil_div(spec.layout.hidden, kSegmentColumns) * (stages_rows(spec) ? top_k : 1);
+  const int64_t token_items =
+      ceil_div(spec.layout.hidden, kSegmentColumns) * (quantizes_each_row(spec) ? top_k : 1);
   return std::min({kMaxChunkPairs / top_k, (kMaxWorkspaceBytes - kFixedBytes) / token_bytes,
                    kMaxQuotientValue / token_items});
 }
@@ -65,8 +67,8 @@ int64_t max_chunk_tokens(const LayerSpec& spec, int64_t top_k) {
 WorkspaceLayout lay_out_workspace(const LayerSpec& spec, Batch chunk, int num_blocks) {
   // K is split only as far as there is a block for each part of each tile, and only if there are two.
   const int num_strips = spec.layout.fc1.num_strips;
-  const bool may_split = 2 * ceil_div(num_strips, kNumMathWarps) <= num_blocks;
-  const int64_t tile_sums = int64_t{std::min(num_strips, kNumMathWarps)} * kStripRows *
+  const bool may_split = 2 * ceil_div(num_strips, kMaxTileStrips) <= num_blocks;
+  const int64_t tile_sums = int64_t{std::min(num_strips, kMaxTileStrips)} * kStripRows *
                             std::min<int64_t>(chunk.num_tokens, kFullTileTokens);
   return lay_out(spec, chunk, may_split ? num_blocks * tile_sums * kFloatBytes : 0);
 }

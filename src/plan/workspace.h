@@ -24,10 +24,10 @@ struct OperandBuffers {
 };
 
 struct WorkspaceLayout {
-  int group_counters = 0;         // int [group]
+  int row_tile_counters = 0;      // int [row tile]
   int token_of_row = 0;           // uint16 [row]
   int row_of_pair = 0;            // uint16 [token][slot]
-  OperandBuffers staged{};        // x, by token or by row.
+  OperandBuffers input{};         // x, by token or by row.
   Buffer activations{};           // FP32 [row][I], if they are yet to be rounded.
   OperandBuffers intermediate{};  // [row][I]
   Buffer partials{};              // BF16 [row][H], or for a linear layer FP32 [token][part of K][N].
@@ -35,7 +35,7 @@ struct WorkspaceLayout {
 };
 
 // Each row has its own rounding of x, where experts have their own scales for it.
-constexpr bool stages_rows(const LayerSpec& spec) { return spec.has_expert_input_scales; }
+constexpr bool quantizes_each_row(const LayerSpec& spec) { return spec.has_expert_input_scales; }
 
 int64_t max_chunk_tokens(const LayerSpec& spec, int64_t top_k);
 

@@ -51,7 +51,7 @@ inline StridedMatrix first_matrix(const StridedStack& stack) {
 class Matrices {
  public:
   Matrices(Format format, StackIndex shape) : Matrices(format, shape, traits_of(format).block) {}
-  Matrices(Format format, StackIndex shape, BlockShape block)
+  Matrices(Format format, StackIndex shape, ScaleBlock block)
       : stack{.format = format, .shape = shape, .block = block},
         data_(shape.size()),
         scales_(stack.num_blocks().size()),

@@ -69,7 +69,7 @@ TEST_P(CpuInputFormat, TakesTokensThatArriveQuantized) {
   const bool has_token_blocks = block_size(input_format) == 128;
   const Format format = has_token_blocks ? Format::kFp8Block : GetParam().format;
   std::mt19937 random(2);
-  Matrices x(format, {1, 9, 160}, has_token_blocks ? BlockShape{0, 7} : traits_of(format).block);
+  Matrices x(format, {1, 9, 160}, has_token_blocks ? ScaleBlock{0, 7} : traits_of(format).block);
   x.randomize(random, 0.5);
   for (const LayerKind kind : {kGatedExperts, kLinear}) {
     Layer layer(config(kind));

@@ -56,10 +56,12 @@ TEST(Exchange, APlanForFewTokensHoldsWhateverOtherRanksSend) {
       const LayerSpec spec = spec_of(config);
       for (const int most_arrivals : {1, 64, kMaxRanks * kMaxRankTokens}) {
         const int64_t workspace_bytes =
-            plan_launch(spec, {1, 4}, describe(name), {}, most_arrivals).workspace.bytes;
+            plan_launch(spec, {1, 4}, describe(name), {}, {.most_arrivals = most_arrivals}).workspace.bytes;
         for (int num_tokens = 1; num_tokens <= std::min(most_arrivals, kMaxRankTokens); num_tokens *= 2) {
-          const LaunchPlan plan = plan_launch(spec, {num_tokens, 4}, describe(name), {}, most_arrivals);
-          const TileSize largest{plan.fc2_tile_strips, std::min(plan.group_tokens, 4 * plan.chunk_tokens), 1};
+          const LaunchPlan plan =
+              plan_launch(spec, {num_tokens, 4}, describe(name), {}, {.most_arrivals = most_arrivals});
+          const TileSize largest{plan.fc2_tile_strips, std::min(plan.row_tile_tokens, 4 * plan.chunk_tokens),
+                                 1};
           EXPECT_EQ(
               stage_shape(tile_rules(plan.engine, spec.layout.atom.packing), largest, plan.stage_bytes).atoms,
               1);

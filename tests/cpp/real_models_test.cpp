@@ -107,11 +107,11 @@ bool fits(const LaunchPlan& plan, const LayerSpec& spec, Batch batch, const Devi
   const TileRules rules = tile_rules(plan.engine, spec.layout.atom.packing);
   const TileSize largest{
       .num_strips = plan.fc2_tile_strips,
-      .num_tokens = std::min(plan.group_tokens, plan.chunk_tokens * static_cast<int>(batch.top_k)),
+      .num_tokens = std::min(plan.row_tile_tokens, plan.chunk_tokens * static_cast<int>(batch.top_k)),
       .num_atoms = 1};
   return plan.shared_bytes() <= kSm120SharedBytes && plan.num_blocks <= gpu.num_sms && plan.num_stages >= 2 &&
          plan.num_stages <= kMaxStages && stage_shape(rules, largest, plan.stage_bytes).atoms == 1 &&
-         (largest.num_tokens <= rules.warp_tokens || 2 * largest.num_strips <= kNumMathWarps);
+         (largest.num_tokens <= rules.warp_tokens || 2 * largest.num_strips <= kMaxTileStrips);
 }
 
 class RealModels : public testing::TestWithParam<const char*> {};

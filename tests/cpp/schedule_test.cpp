@@ -49,17 +49,19 @@ struct Chunk {
 
 template <TileRules kRules>
 void list_tasks(Chunk& chunk) {
-  std::vector<ExpertRoutes> expert_of_group;
+  std::vector<ExpertRoutes> expert_of_row_tile;
   for (int expert_idx = 0; const int num_rows : chunk.expert_rows) {
-    const Span groups{static_cast<int>(expert_of_group.size()), ceil_div(num_rows, chunk.plan.group_tokens)};
-    expert_of_group.insert(expert_of_group.end(), groups.count,
-                           {expert_idx++, {chunk.counted.num_rows, num_rows}, groups});
+    const Span row_tiles{static_cast<int>(expert_of_row_tile.size()),
+                         ceil_div(num_rows, chunk.plan.row_tile_tokens)};
+    expert_of_row_tile.insert(expert_of_row_tile.end(), row_tiles.count,
+                              {expert_idx++, {chunk.counted.num_rows, num_rows}, row_tiles});
     chunk.counted.num_rows += num_rows;
   }
-  chunk.counted.num_groups = static_cast<int>(expert_of_group.size());
+  chunk.counted.num_row_tiles = static_cast<int>(expert_of_row_tile.size());
   const Schedule<kRules> schedule(chunk.spec.layout, chunk.plan, chunk.counted, chunk.start);
   for (int idx = chunk.start.task_idx;; ++idx) {
-    const Task task = schedule.task(idx, [&](int group_idx) { return expert_of_group.at(group_idx); });
+    const Task task =
+        schedule.task(idx, [&](int row_tile_idx) { return expert_of_row_tile.at(row_tile_idx); });
     if (task.kind == TaskKind::kEndOfChunk) break;
     chunk.tasks.push_back(task);
   }
@@ -115,12 +117,10 @@ Chunk random_chunk(unsigned seed) {
   const DeviceSpec gpu = describe(is_hopper ? "h100" : toss() ? "rtx-pro-6000" : "dgx-spark");
   PlanOptions options{.engine = engine, .max_sms = small_or_up_to(gpu.num_sms), .deterministic = toss()};
   if (toss()) options.hints = {random_hints(batch, random)};
-  chunk.plan = plan_launch(chunk.spec, batch, gpu, options);
+  chunk.plan = plan_launch(chunk.spec, batch, gpu, options, {.has_tokens_in_vectors = toss()});
   chunk.counted.tokens = chunk_from(0, static_cast<int>(batch.num_tokens), chunk.plan);
   chunk.counted.is_last = chunk.plan.polls_partials() || toss();
   if (chunk.plan.polls_partials()) chunk.start = {};  // Such a launch has one chunk.
-  chunk.counted.is_staged =
-      !chunk.plan.rounds_in_tiles && (chunk.spec.input_format != InputFormat::kNone || toss());
 
   chunk.expert_rows.resize(chunk.spec.layout.num_experts);
   const int num_popular = up_to(chunk.spec.layout.num_experts);
@@ -140,22 +140,22 @@ void for_random_chunks(Check check) {
 }
 
 void expect_covered_once(const Chunk& chunk, TaskKind kind, const GemmLayout& gemm) {
-  std::map<int, Task> groups;
-  std::map<std::pair<int, int>, int> next_atoms;  // By group and strip.
+  std::map<int, Task> row_tiles;
+  std::map<std::pair<int, int>, int> next_atoms;  // By row tile and strip.
   for (const Task& task : chunk.tasks) {
     if (task.kind != kind) continue;
     ASSERT_GT(task.rows.count * task.span.count * task.atoms.count, 0);
     ASSERT_LE(task.span.end(), gemm.num_strips);
-    ASSERT_EQ(groups.try_emplace(task.group_idx, task).first->second.rows.first, task.rows.first);
+    ASSERT_EQ(row_tiles.try_emplace(task.row_tile_idx, task).first->second.rows.first, task.rows.first);
     for (int strip = task.span.first; strip < task.span.end(); strip += chunk.rules().strip_multiple) {
-      ASSERT_EQ(std::exchange(next_atoms[{task.group_idx, strip}], task.atoms.end()), task.atoms.first);
+      ASSERT_EQ(std::exchange(next_atoms[{task.row_tile_idx, strip}], task.atoms.end()), task.atoms.first);
     }
   }
-  EXPECT_EQ(next_atoms.size(), groups.size() * gemm.num_strips / chunk.rules().strip_multiple);
+  EXPECT_EQ(next_atoms.size(), row_tiles.size() * gemm.num_strips / chunk.rules().strip_multiple);
   for (const auto& [place, next_atom] : next_atoms) ASSERT_EQ(next_atom, gemm.num_atoms);
 
   std::vector<int> expert_rows(chunk.expert_rows.size());
-  for (int next_row = 0; const auto& [group_idx, task] : groups) {
+  for (int next_row = 0; const auto& [row_tile_idx, task] : row_tiles) {
     ASSERT_EQ(std::exchange(next_row, task.rows.end()), task.rows.first);
     expert_rows.at(task.expert_idx) += task.rows.count;
   }
@@ -171,45 +171,46 @@ TEST(Schedule, TilesCoverEveryAtomOfEveryRowOnce) {
 
 TEST(Schedule, OtherTasksCoverTheirItemsOnce) {
   for_random_chunks([](const Chunk& chunk) {
-    const auto [stage_items, finish_items, sum_items] = chunk.plan.row_items;
+    const auto [input_items, hidden_items, sum_items] = chunk.plan.row_items;
     std::map<TaskKind, int> ends;
     int num_cleared = 0;
     for (const Task& task : chunk.tasks) {
       if (is_tile(task.kind)) continue;
-      if (task.kind == TaskKind::kRoute) {
+      if (task.kind == TaskKind::kSort) {
         ASSERT_EQ(std::exchange(num_cleared, task.rows.end()), task.rows.first);
       }
       const int first =
-          task.span.first + (task.kind == TaskKind::kFinish ? task.rows.first * finish_items : 0);
+          task.span.first + (task.kind == TaskKind::kQuantizeHidden ? task.rows.first * hidden_items : 0);
       ASSERT_EQ(std::exchange(ends[task.kind], first + task.span.count), first);
     }
     const int num_tokens = chunk.counted.tokens.count, num_rows = chunk.counted.num_rows;
-    const bool has_finish = !chunk.spec.layout.is_linear() && chunk.spec.input_format != InputFormat::kNone &&
-                            !chunk.plan.rounds_in_tiles;
-    const int num_staged = chunk.spec.has_expert_input_scales ? num_rows : num_tokens;
-    EXPECT_EQ(ends[TaskKind::kRoute],
+    const bool quantizes_hidden = !chunk.spec.layout.is_linear() &&
+                                  chunk.spec.input_format != InputFormat::kNone &&
+                                  !chunk.plan.rounds_in_tiles;
+    const int num_quantized = chunk.spec.has_expert_input_scales ? num_rows : num_tokens;
+    EXPECT_EQ(ends[TaskKind::kSort],
               chunk.plan.sorting == Sorting::kByTasks ? chunk.spec.layout.num_experts : 0);
-    EXPECT_EQ(ends[TaskKind::kStage], chunk.counted.is_staged ? num_staged * stage_items : 0);
-    EXPECT_EQ(ends[TaskKind::kFinish], has_finish ? num_rows * finish_items : 0);
+    EXPECT_EQ(ends[TaskKind::kQuantizeInput], chunk.plan.quantizes_input ? num_quantized * input_items : 0);
+    EXPECT_EQ(ends[TaskKind::kQuantizeHidden], quantizes_hidden ? num_rows * hidden_items : 0);
     EXPECT_EQ(ends[TaskKind::kSum], chunk.plan.adds_atomically ? 0 : num_tokens * sum_items);
     EXPECT_EQ(num_cleared, chunk.plan.adds_atomically ? num_tokens : 0);
     EXPECT_LE(chunk.count(TaskKind::kSum), chunk.plan.num_blocks);  // A block stops at its first.
   });
 }
 
-// The counts of the launch and of each group, before the first task of each kind.
+// The counts of the launch and of each row tile, before the first task of each kind.
 struct CountsBefore {
   std::map<TaskKind, int> launch;
-  std::map<std::pair<TaskKind, int>, int> groups;
+  std::map<std::pair<TaskKind, int>, int> row_tiles;
   int launch_total;
 
   explicit CountsBefore(const Chunk& chunk) : launch_total(chunk.start.launch_count) {
-    std::map<int, int> group_totals;
+    std::map<int, int> row_tile_totals;
     for (const Task& task : chunk.tasks) {
       launch.try_emplace(task.kind, launch_total);
-      groups.try_emplace({task.kind, task.group_idx}, group_totals[task.group_idx]);
+      row_tiles.try_emplace({task.kind, task.row_tile_idx}, row_tile_totals[task.row_tile_idx]);
       launch_total += adds_to_launch(task.signal) ? 1 : 0;
-      group_totals[task.group_idx] += adds_to_group(task.signal) ? 1 : 0;
+      row_tile_totals[task.row_tile_idx] += adds_to_row_tile(task.signal) ? 1 : 0;
     }
   }
 };
@@ -219,13 +220,14 @@ TEST(Schedule, ATaskWaitsForAllThatItReadsAndForNothingLater) {
     ASSERT_TRUE(std::ranges::is_sorted(chunk.tasks, {}, &Task::kind));
     const CountsBefore before(chunk);
     for (const Task& task : chunk.tasks) {
-      const bool reads_routes = task.kind != TaskKind::kStage || chunk.plan.stages_rows;
-      const bool reads_group = task.kind == TaskKind::kFinish || task.kind == TaskKind::kFc2;
+      const bool reads_routes = task.kind != TaskKind::kQuantizeInput || chunk.plan.quantizes_each_row;
+      const bool reads_row_tile = task.kind == TaskKind::kQuantizeHidden || task.kind == TaskKind::kFc2;
       // Where FC1 adds to the launch's counter too, that is for the sums alone.
-      const TaskKind first_awaiting = reads_group ? TaskKind::kFc1 : task.kind;
+      const TaskKind first_awaiting = reads_row_tile ? TaskKind::kFc1 : task.kind;
       ASSERT_EQ(task.after_launch_count,
                 reads_routes ? before.launch.at(first_awaiting) : chunk.start.launch_count);
-      ASSERT_EQ(task.after_group_count, reads_group ? before.groups.at({task.kind, task.group_idx}) : 0);
+      ASSERT_EQ(task.after_row_tile_count,
+                reads_row_tile ? before.row_tiles.at({task.kind, task.row_tile_idx}) : 0);
       // What nothing waits for on a counter goes uncounted, and it must: the counters may have been cleared.
       const bool is_polled = chunk.plan.polls_partials() && task.kind == TaskKind::kFc2;
       ASSERT_EQ(task.signal == Signal::kNone,
@@ -246,20 +248,20 @@ TEST(Schedule, ATileFitsItsWarpsItsStageAndItsBuffers) {
     const WorkspaceLayout& workspace = chunk.plan.workspace;
     ASSERT_GE(chunk.plan.num_stages, 2);
     const int num_counters = chunk.plan.sorting == Sorting::kByTasks
-                                 ? (workspace.token_of_row - workspace.group_counters) / 4
+                                 ? (workspace.token_of_row - workspace.row_tile_counters) / 4
                                  : kMaxBlockSortPairs;
     for (const Task& task : chunk.tasks) {
       if (!is_tile(task.kind)) continue;
-      ASSERT_LE(task.span.count * task.stage.k_split, kNumMathWarps);
+      ASSERT_LE(task.span.count * task.stage.k_split, kMaxTileStrips);
       ASSERT_EQ(task.span.count % rules.strip_multiple, 0);
       ASSERT_LE(task.rows.count, task.stage.token_rows);
       const int split_row = task.stage.split_row;
       ASSERT_LE(std::max(split_row, task.stage.token_rows - split_row), rules.warp_tokens);
-      ASSERT_TRUE(split_row == 0 || (2 * task.span.count <= kNumMathWarps && split_row <= task.rows.count));
+      ASSERT_TRUE(split_row == 0 || (2 * task.span.count <= kMaxTileStrips && split_row <= task.rows.count));
       ASSERT_GE(task.stage.atoms, task.stage.k_split);
       ASSERT_GE(task.stage.k_split, 1);
       ASSERT_LE(task.stage.bytes(rules, task.span.count), chunk.plan.stage_bytes);
-      ASSERT_TRUE(!adds_to_group(task.signal) || task.group_idx < num_counters);
+      ASSERT_TRUE(!adds_to_row_tile(task.signal) || task.row_tile_idx < num_counters);
     }
     if (chunk.plan.row_items.sum == 0) return;
     const int64_t num_partials = int64_t{chunk.counted.num_rows} * chunk.plan.k_parts;
@@ -269,8 +271,8 @@ TEST(Schedule, ATileFitsItsWarpsItsStageAndItsBuffers) {
 
 TEST(Schedule, OneTokenGivesNearlyEveryBlockOneTile) {
   constexpr TileRules kRules = tile_rules(Engine::kMma, Packing::kNvfp4);
-  EXPECT_EQ(10 * tiles_per_group(kRules, 132, 32, kNumMathWarps, 10), 130);
-  EXPECT_EQ(8 * tiles_per_group(kRules, 132, 96, kNumMathWarps, 8), 128);
+  EXPECT_EQ(10 * tiles_per_row_tile(kRules, 132, 32, kMaxTileStrips, 10), 130);
+  EXPECT_EQ(8 * tiles_per_row_tile(kRules, 132, 96, kMaxTileStrips, 8), 128);
 }
 
 TEST(LaunchPlan, BlocksShareTheKOfAFewLongRows) {
@@ -282,7 +284,7 @@ TEST(LaunchPlan, BlocksShareTheKOfAFewLongRows) {
 void expect_fits(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu) {
   const LaunchPlan plan = plan_launch(spec, batch, gpu, {});
   const auto num_pairs = static_cast<int>(plan.chunk_tokens * batch.top_k);
-  const int max_groups = std::min(num_pairs, spec.layout.num_experts + num_pairs / plan.group_tokens);
+  const int max_row_tiles = std::min(num_pairs, spec.layout.num_experts + num_pairs / plan.row_tile_tokens);
   ASSERT_LE(plan.shared_bytes(), gpu.shared_bytes);
   ASSERT_GE(plan.num_stages, 2);
   ASSERT_LE(plan.workspace.bytes, kMaxWorkspaceBytes);
@@ -290,9 +292,10 @@ void expect_fits(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu) {
   ASSERT_TRUE(plan.chunk_tokens == batch.num_tokens || plan.sorting != Sorting::kInEveryBlock);
   ASSERT_TRUE(spec.layout.is_linear() ||
               int64_t{plan.prefetch_bytes} * plan.num_blocks <= spec.layout.expert_bytes);
-  ASSERT_LE((plan.stages_rows ? num_pairs : plan.chunk_tokens) * plan.row_items.stage, kMaxQuotientValue);
+  ASSERT_LE((plan.quantizes_each_row ? num_pairs : plan.chunk_tokens) * plan.row_items.input,
+            kMaxQuotientValue);
   ASSERT_LE(plan.chunk_tokens * plan.row_items.sum, kMaxQuotientValue);
-  ASSERT_LE(max_groups * ceil_div(spec.layout.fc1.num_strips, kNumMathWarps), kMaxQuotientValue);
+  ASSERT_LE(max_row_tiles * ceil_div(spec.layout.fc1.num_strips, kMaxTileStrips), kMaxQuotientValue);
 }
 
 TEST(LaunchPlan, EveryShapeFitsTheDeviceAndTheKernelsIntegers) {

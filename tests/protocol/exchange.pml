@@ -5,20 +5,20 @@
  *
  *   0. If this rank has ever failed, output NaN and touch nothing.
  *   1. Write tokens to its slot of every rank's inbox.
- *   2. Meeting one: raise its token flag at every rank, and wait for all of its own.
+ *   2. Barrier one: raise its token flag at every rank, and wait for all of its own.
  *   3. Read the inbox, and write to its slot of every rank's results.
- *   4. Meeting two: the same with the result flags.
+ *   4. Barrier two: the same with the result flags.
  *   5. Read the results into the output.
  *
- * One copy is enough because each meeting also frees the other's buffer: a result flag says that its rank has
+ * One copy is enough because each barrier also frees the other's buffer: a result flag says that its rank has
  * read its inbox, and the next token flag that it has read its results.
  *
- * A rank that times out in meeting one skips 3 and 5, and marks its result flags with the missing rank.
+ * A rank that times out in barrier one skips 3 and 5, and marks its result flags with the missing rank.
  * A mark counts whatever its epoch, since it may replace a flag that a slow rank has yet to see.
  *
  * THE MODEL ASSUMES SEQUENTIAL CONSISTENCY. It takes a flag's release and acquire to order all that came before
  * and after them, and reorders nothing, so it cannot find a missing fence. It also assumes that a rank's calls
- * do not overlap, and that all ranks number them alike. A rank is one process here; meeting.pml has its blocks.
+ * do not overlap, and that all ranks number them alike. A rank is one process here; rank_barrier.pml has its blocks.
  * Resetting after a failure is not modelled.
  *
  * Options, given with -D:
@@ -69,13 +69,13 @@ bool no_rank_is_ahead = true;        /* False, as it should be. */
 
 #define REQUIRE(property, condition) property = (condition); assert(property)
 
-#if defined(MUTANT_ONE_FLAG) || defined(MUTANT_ONE_FLAG_COUNTING_MEETINGS)
+#if defined(MUTANT_ONE_FLAG) || defined(MUTANT_ONE_FLAG_COUNTING_BARRIERS)
 #define RESULT_FLAGS TOKEN_FLAGS
 #else
 #define RESULT_FLAGS 1
 #endif
 
-#ifdef MUTANT_ONE_FLAG_COUNTING_MEETINGS
+#ifdef MUTANT_ONE_FLAG_COUNTING_BARRIERS
 #define TOKEN_VALUE ((2 * epoch - 1) % (2 * MODULUS))
 #define RESULT_VALUE (2 * epoch % (2 * MODULUS))
 #else

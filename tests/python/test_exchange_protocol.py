@@ -70,7 +70,7 @@ def test_a_rank_gets_a_call_ahead(search):
         ("MUTANT_RESULT_FLAG_BEFORE_DATA", "output_is_of_this_epoch"),
         ("MUTANT_RESULT_FLAG_BEFORE_LAST_READ", "inbox_is_of_this_epoch"),
         ("MUTANT_ONE_FLAG", "output_is_of_this_epoch"),
-        ("MUTANT_ONE_FLAG_COUNTING_MEETINGS", DEADLOCK),
+        ("MUTANT_ONE_FLAG_COUNTING_BARRIERS", DEADLOCK),
         ("MUTANT_FAILURE_NOT_STICKY TIMEOUTS ANY_BLAME", "inbox_is_of_this_epoch"),
         ("MUTANT_MARK_IGNORED TIMEOUTS ANY_BLAME", "output_is_of_this_epoch"),
         ("MUTANT_MARK_NEEDS_EPOCH TIMEOUTS", "blamed_rank_is_late"),
@@ -82,7 +82,7 @@ def test_a_fault_in_the_exchange_is_found(search, options, violation):
 
 
 def test_all_blocks_of_a_rank_follow_one_verdict(search):
-    found = search("meeting.pml")
+    found = search("rank_barrier.pml")
     assert found.violation is None
     assert found.num_states > 1_000
 
@@ -96,5 +96,5 @@ def test_all_blocks_of_a_rank_follow_one_verdict(search):
         ("NUM_RESIDENT=2", DEADLOCK),
     ],
 )
-def test_a_fault_in_the_meeting_of_blocks_is_found(search, option, violation):
-    assert search("meeting.pml", option).violation == violation
+def test_a_fault_in_the_barrier_of_blocks_is_found(search, option, violation):
+    assert search("rank_barrier.pml", option).violation == violation

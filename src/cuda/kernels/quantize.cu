@@ -25,7 +25,7 @@ namespace moesaic::gpu {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kWhole = BlockShape::kWhole;
+constexpr int kWhole = ScaleBlock::kWhole;
 
 // Up to here a block walks a matrix in a few steps, and spares the grid its two barriers.
 constexpr int64_t kMaxRunsForOneBlock = 2 * kThreads;
@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kThreads)
 
 // A tile is all that shares a scale.
 __global__ void __launch_bounds__(kThreads)
-    quantize_by_blocks_kernel(const __grid_constant__ Quantizer quantizer, BlockShape tile) {
+    quantize_by_blocks_kernel(const __grid_constant__ Quantizer quantizer, ScaleBlock tile) {
   ptx::allow_next_kernel();
   ptx::wait_for_earlier_kernels();
   for_own_tiles(quantizer.num_tiles(tile), [&](StackIndex place) {
@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(kThreads)
 // There is no scratch: a matrix's largest magnitude gathers in the four bytes of its own scale, marked by the
 // sign bit. The scale replaces it while other blocks are still reading, and they can use either.
 __global__ void __launch_bounds__(kThreads)
-    quantize_by_grid_kernel(const __grid_constant__ Quantizer quantizer, BlockShape tile) {
+    quantize_by_grid_kernel(const __grid_constant__ Quantizer quantizer, ScaleBlock tile) {
   constexpr uint32_t kIsAmax = 0x80000000;
   const auto grid = cooperative_groups::this_grid();
   const StackIndex num_tiles = quantizer.num_tiles(tile);
@@ -145,7 +145,7 @@ void quantize_by_lanes(const Quantizer& quantizer, Stream stream) {
   launch_quantizer(quantize_by_lanes_kernel, shape, quantizer, runs, stream);
 }
 
-void quantize_by_blocks(const Quantizer& quantizer, BlockShape tile, Stream stream) {
+void quantize_by_blocks(const Quantizer& quantizer, ScaleBlock tile, Stream stream) {
   const StackIndex runs = quantizer.num_runs();
   const int64_t tile_runs =
       std::min(tile.rows(), runs.row) * std::min(tile.columns() / kRunLength, runs.column);
@@ -172,8 +172,8 @@ void quantize_by_grid(const Quantizer& quantizer, Queue queue) {
   const auto floor_log2 = [](int64_t value) {
     return static_cast<int>(std::bit_width(static_cast<uint64_t>(value))) - 1;
   };
-  const BlockShape tile = runs.column <= tile_runs ? BlockShape{floor_log2(tile_runs / runs.column), kWhole}
-                                                   : BlockShape{0, floor_log2(tile_runs * kRunLength)};
+  const ScaleBlock tile = runs.column <= tile_runs ? ScaleBlock{floor_log2(tile_runs / runs.column), kWhole}
+                                                   : ScaleBlock{0, floor_log2(tile_runs * kRunLength)};
   const LaunchShape shape{.num_blocks = grid_for(quantizer.num_tiles(tile).size(), max_blocks),
                           .num_threads = kThreads,
                           .is_cooperative = true};
@@ -185,7 +185,7 @@ void quantize_by_grid(const Quantizer& quantizer, Queue queue) {
 void quantize(const Quantizer& quantizer, Queue queue) {
   const DeviceGuard guard(queue.device_idx);
   const StackIndex runs = quantizer.num_runs();
-  const BlockShape block = quantizer.out.block;
+  const ScaleBlock block = quantizer.out.block;
   const bool is_short_run = block.rows() == 1 && block.columns() <= kWarpLanes * kRunLength;
   if (quantizer.is_matrix_scale_given || (!quantizer.has_matrix_scale() && is_short_run)) {
     quantize_by_lanes(quantizer, queue.stream);

@@ -6,11 +6,11 @@
 #include <cstdint>
 #include <cute/arch/mma_sm80.hpp>
 #include <cute/arch/mma_sm89.hpp>
-#include <tuple>
+#include <type_traits>
 
 #include "cuda/ptx/copy.cuh"
 #include "format/layout.h"
-#include "plan/tile.h"
+#include "format/operand.h"
 
 namespace moesaic::ptx {
 
@@ -73,13 +73,15 @@ __device__ inline uint32_t transpose_matrix(uint32_t pair) {
   return transposed;
 }
 
+template <Operand kOperand, class ForBf16, class ForFp16, class ForE4m3>
+using ByOperand = std::conditional_t<kOperand == Operand::kBf16, ForBf16,
+                                     std::conditional_t<kOperand == Operand::kFp16, ForFp16, ForE4m3>>;
+
 // sums[0..3] += a (16 rows) times b (8 columns), over 32 bytes of K.
 template <Operand kOperand>
 __device__ void mma(float* sums, const Fragment& a, uint32_t b_low, uint32_t b_high) {
-  using Instruction =
-      std::tuple_element_t<static_cast<int>(kOperand), std::tuple<cute::SM80_16x8x16_F32BF16BF16F32_TN,
-                                                                  cute::SM80_16x8x16_F32F16F16F32_TN,
-                                                                  cute::SM89_16x8x32_F32E4M3E4M3F32_TN>>;
+  using Instruction = ByOperand<kOperand, cute::SM80_16x8x16_F32BF16BF16F32_TN,
+                                cute::SM80_16x8x16_F32F16F16F32_TN, cute::SM89_16x8x32_F32E4M3E4M3F32_TN>;
   Instruction::fma(sums[0], sums[1], sums[2], sums[3], a[0], a[1], a[2], a[3], b_low, b_high, sums[0],
                    sums[1], sums[2], sums[3]);
 }

@@ -5,7 +5,6 @@
 
 #include <cstdint>
 #include <cute/arch/mma_sm90.hpp>
-#include <tuple>
 #include <utility>
 
 #include "cuda/ptx/copy.cuh"
@@ -33,8 +32,7 @@ class SwizzledRows {
 // Starts sums[0 .. kN / 2) += a (64 rows) times b (kN columns), over 32 bytes of K. Or just =.
 template <Operand kOperand, int kN>
 __device__ void wgmma(float* sums, const Fragment& a, uint64_t b_descriptor, bool adds = true) {
-  using Element = std::tuple_element_t<static_cast<int>(kOperand),
-                                       std::tuple<cute::bfloat16_t, cute::half_t, cute::float_e4m3_t>>;
+  using Element = ByOperand<kOperand, cute::bfloat16_t, cute::half_t, cute::float_e4m3_t>;
   using Shape = cute::Shape<cute::_64, cute::Int<kN>, cute::Int<32 / sizeof(Element)>>;
   using Instruction = decltype(cute::SM90::GMMA::rs_op_selector<Element, Element, float, Shape>());
   [&]<int... kIdx>(std::integer_sequence<int, kIdx...>) {

@@ -1,0 +1,45 @@
+// Adds up, in order, the sums of the warps that have shared a strip's K.
+#pragma once
+
+#include <array>
+
+#include "cuda/layer/engines/operands.cuh"
+#include "cuda/layer/shared_state.cuh"
+
+namespace moesaic::gpu {
+
+// Part 0 of each strip ends up with its sums. A slower warp may still be reading the scratch, hence
+// the first barrier.
+template <size_t kNumSums, BlockShape kShape>
+__device__ void join_k_parts(SharedState<kShape>& shared, const Task& task, WarpShare share,
+                             std::array<float, kNumSums>& sums) {
+  constexpr int kPartsAtOnce = kNumSums <= 2 * kOctetSums ? 4 : 1;
+  const int k_split = ptx::uniform(task.stage.k_split), num_rows = ptx::uniform(task.rows.count);
+  const int thread_idx = ptx::thread_idx(), part_threads = task.span.count * kWarpLanes;
+  if (k_split == 1) return;
+#pragma unroll
+  for (int octet = 0; octet < kNumSums / kOctetSums; ++octet) {
+    if (octet * kOctetTokens >= num_rows) break;
+    float* own = &sums[octet * kOctetSums];
+    JoinBarrier<kShape>::sync();
+    if (share.k_part > 0) shared.split_sums[thread_idx - part_threads] = {own[0], own[1], own[2], own[3]};
+    JoinBarrier<kShape>::sync();
+    if (share.k_part > 0) continue;
+#pragma unroll kPartsAtOnce
+    for (int part = 1; part < k_split; ++part) {
+      const float4 other = shared.split_sums[thread_idx + (part - 1) * part_threads];
+      own[0] += other.x, own[1] += other.y, own[2] += other.z, own[3] += other.w;
+    }
+  }
+}
+
+// For a warp that has no share of the tile.
+template <BlockShape kShape>
+__device__ void sit_out_join(const Task& task) {
+  if (ptx::uniform(task.stage.k_split) == 1) return;
+#pragma unroll 1
+  for (int rows_left = ptx::uniform(task.rows.count); rows_left > 0; rows_left -= kOctetTokens)
+    JoinBarrier<kShape>::sync(), JoinBarrier<kShape>::sync();
+}
+
+}  // namespace moesaic::gpu

@@ -1,0 +1,138 @@
+// The engines in which each math warp takes one strip of a tile. They differ only in their main loops.
+// Weights are the MMA's A operand and tokens its N, so a tile costs what its tokens need.
+#pragma once
+
+#include <algorithm>
+#include <array>
+
+#include "common/integers.h"
+#include "cuda/layer/engines/engine.cuh"
+#include "cuda/layer/engines/operands.cuh"
+#include "cuda/layer/engines/split_k.cuh"
+#include "cuda/layer/epilogue/store_strip.cuh"
+#include "cuda/layer/loaders/tokens.cuh"
+#include "cuda/layer/loaders/weights.cuh"
+#include "cuda/layer/rows/operand_rows.cuh"
+#include "cuda/layer/shared_state.cuh"
+
+namespace moesaic::gpu {
+
+// Calls visit.operator()<num_octets>(), which is from kLow to kHigh.
+template <int kLow, int kHigh, class Visitor>
+__device__ void with_width(int num_octets, Visitor visit) {
+  if constexpr (kLow == kHigh) {
+    visit.template operator()<kLow>();
+  } else if (constexpr int kMiddle = (kLow + kHigh) / 2; num_octets <= kMiddle) {
+    with_width<kLow, kMiddle>(num_octets, visit);
+  } else {
+    with_width<kMiddle + 1, kHigh>(num_octets, visit);
+  }
+}
+
+// For a warp in the first part of K. Worked out again, it holds no register through the main loop.
+template <TileRules kRules>
+__device__ StripLane strip_lane(const Task& tile) {
+  const int warp_idx = ptx::warp_idx(), lane = ptx::lane_idx();
+  if constexpr (!kRules.splits_tokens) return {warp_idx, warp_idx, lane, {0, tile.rows.count}};
+  const auto [strip_idx, k_part, rows, has_work] = share_of<kRules>(tile, warp_idx);
+  return {warp_idx, strip_idx, lane, {rows.first, std::min(rows.count, tile.rows.count - rows.first)}};
+}
+
+// The main loop is all that is compiled for each width.
+template <class Weights, class Loop, int kMinOctets, int kMaxOctets, int kBatchOctets, BlockShape kShape>
+__device__ void multiply_within(const LayerParams& params, SharedState<kShape>& shared, const TaskSlot& slot,
+                                Cursor& ring, WarpShare share, int num_octets) {
+  using Atom = typename Weights::Atom;
+  constexpr TileRules kRules = kRulesOf<Weights, Loop>;
+  constexpr Operand kOperand = kRules.operand;
+  constexpr bool kIsRowMajor = is_row_major(Weights::kPacking);
+  const Task& task = slot.task;
+  const StageShape shape = task.stage;
+  const int lane = ptx::lane_idx(), num_strips = task.span.count;
+  const int strip_offset =
+      shape.weights_offset(kRules) + share.strip_idx * (kIsRowMajor ? 1 : shape.atoms) * kRules.atom_bytes;
+  std::array<float, kMaxOctets * kOctetSums> sums{};
+  with_width<kMinOctets, kMaxOctets>(num_octets, [&]<int kOctets> {
+    for_each_stage(params, shared, task, ring, [&](const std::byte* stage, Span atoms) {
+      StageOperands<Weights> operands{
+          .first_tokens = stage + share.token_rows.first * token_bytes(kOperand),
+          // Read again from the task, this offset holds no register through the main loop.
+          .first_token_scales = stage + task.stage.token_scales_offset(kRules, task.span.count) +
+                                share.token_rows.first * sizeof(float),
+          .token_atom_bytes = shape.token_atom_bytes(kOperand),
+          .scale_atom_bytes = shape.scale_atom_bytes(kOperand),
+          .atom_scales =
+              reinterpret_cast<const AtomScales*>(stage + shape.atom_scales_offset(kRules, num_strips)) +
+              share.strip_idx,
+          .weights = reinterpret_cast<const Atom*>(stage + strip_offset),
+          .num_strips = num_strips,
+          .first_atom = share.k_part,
+          .end_atom = atoms.count,
+          .shape = shape,
+          .lane = lane};
+      if constexpr (takes_rounded_inputs(Weights::kPacking) &&
+                    kOctets * kOctetTokens <= kMaxRoundingTileTokens) {
+        if (params.plan.rounds_in_tiles) {
+          const auto own = tile_operands<kOperand>(shared, task);
+          operands.first_tokens = own.values.data + atoms.first * own.atom_bytes;
+          operands.first_token_scales = own.scales.data + atoms.first * own.scale_atom_bytes;
+        }
+      }
+      Loop::template multiply<Weights, kOctets>(operands, sums.data());
+    });
+  });
+  if constexpr (kRules.splits_k) join_k_parts(shared, task, share, sums);
+  if (share.k_part > 0) return;
+  const float decode_factor = has_scale_bytes(kOperand) ? 1 : Weights::kDecodeFactor;
+  store_strip<kBatchOctets>(params, shared, slot, strip_lane<kRules>(task), decode_factor, sums);
+}
+
+// Narrow tiles are over so soon that clearing and passing a wide tile's accumulators would show.
+template <class Weights, class Loop, BlockShape kShape>
+__device__ void multiply_tile(const LayerParams& params, SharedState<kShape>& shared, const TaskSlot& slot,
+                              Cursor& ring) {
+  constexpr TileRules kRules = kRulesOf<Weights, Loop>;
+  constexpr int kMaxOctets = kRules.warp_tokens / kOctetTokens, kNarrow = kMaxOctets > 8 ? 4 : 2;
+  const int warp_idx = ptx::warp_idx();
+  const WarpShare share = share_of<kRules>(slot.task, warp_idx);
+  if (!ptx::uniform(share.has_work)) {
+    for_each_stage(params, shared, slot.task, ring, [](const std::byte*, Span) {});
+    if constexpr (kRules.splits_k) sit_out_join<kShape>(slot.task);
+    return;
+  }
+  if (share.k_part == 0) fetch_row_terms(params, shared, slot.task, warp_idx, share.strip_idx);
+  const auto num_octets = ptx::uniform(ceil_div<unsigned>(share.token_rows.count, kOctetTokens));
+  if (num_octets <= kNarrow) {
+    multiply_within<Weights, Loop, 1, kNarrow, kNarrow>(params, shared, slot, ring, share, num_octets);
+  } else {
+    multiply_within<Weights, Loop, kNarrow + 1, kMaxOctets, 2>(params, shared, slot, ring, share, num_octets);
+  }
+}
+
+// A Loop has multiply<Weights, kOctets>(operands, sums), for one stage.
+template <class Loop>
+struct StripEngine {
+  static constexpr Engine kEngine = Loop::kEngine;
+  static constexpr bool kIsCompiled = Loop::kIsCompiled;
+  using Shared = SharedState<kStripBlock>;
+
+  template <class Weights, class Action>
+  static __device__ void load_weights(const LayerParams& params, Shared& shared, const Task& tile,
+                                      TaskSlot& slot, Cursor& ring, Action before_last_stage) {
+    stream_weights<kRulesOf<Weights, Loop>>(params, shared, tile, slot, ring, before_last_stage);
+  }
+
+  template <class Weights>
+  static __device__ void load_tokens(const LayerParams& params, Shared& shared, const TaskSlot& slot,
+                                     Cursor& ring) {
+    gather_tokens<kRulesOf<Weights, Loop>>(params, shared, slot, ring);
+  }
+
+  template <class Weights>
+  static __device__ __forceinline__ void run_tile(const LayerParams& params, Shared& shared,
+                                                  const TaskSlot& slot, Cursor& ring) {
+    multiply_tile<Weights, Loop>(params, shared, slot, ring);
+  }
+};
+
+}  // namespace moesaic::gpu

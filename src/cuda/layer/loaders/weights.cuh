@@ -1,0 +1,125 @@
+// The scheduler warp's other job: streams a tile's weights into the ring of stages by bulk copy.
+// It never waits for data, only for room.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/layer/shared_state.cuh"
+#include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/launch.cuh"
+#include "format/packings.h"
+
+namespace moesaic::gpu {
+
+struct StageCopy {
+  std::byte* to;
+  Span atoms;
+  ptx::Barrier& landed;
+  ptx::L2Policy policy;
+};
+
+// A copy for each strip, unless the stage holds all of K: then the strips are one run of bytes.
+template <TileRules kRules>
+__device__ void copy_packed(const LayerParams& params, const Task& task, const StageCopy& copy) {
+  const GemmLayout& gemm = params.gemm(task.kind).layout;
+  const bool is_one_run = copy.atoms.count == gemm.num_atoms;
+  const int bytes = (is_one_run ? task.span.count : 1) * copy.atoms.count * kRules.atom_bytes;
+  const std::byte* from =
+      params.expert(task.expert_idx) + gemm.atom_offset(task.span.first, copy.atoms.first, kRules.atom_bytes);
+  std::byte* to = copy.to;
+#pragma unroll 8
+  for (int copies_left = is_one_run ? 1 : task.span.count; copies_left > 0; --copies_left) {
+    ptx::copy_bulk(to, from, bytes, copy.landed, copy.policy);
+    to += task.stage.atoms * kRules.atom_bytes, from += gemm.num_atoms * kRules.atom_bytes;
+  }
+  if constexpr (has_atom_scales(kRules.packing)) {
+    const int scale_bytes = task.span.count * sizeof(AtomScales);
+    to = copy.to + task.stage.atoms * task.span.count * kRules.atom_bytes;
+    from = params.expert(task.expert_idx) + gemm.atom_scale_offset(task.span.first, copy.atoms.first);
+#pragma unroll 1
+    for (int copies_left = copy.atoms.count; copies_left > 0; --copies_left) {
+      ptx::copy_bulk(to, from, scale_bytes, copy.landed, ptx::l2_policy(false));
+      to += scale_bytes, from += gemm.num_strips * sizeof(AtomScales);
+    }
+  }
+}
+
+template <TileRules kRules>
+__device__ void copy_row_major(const LayerParams& params, const Task& task, const StageCopy& copy) {
+  const CUtensorMap& map = params.weight_maps[LayerParams::gemm_idx(task.kind)];
+  std::byte* to = copy.to;
+  int3 place{copy.atoms.first * kAtomK, task.span.first * kStripRows, task.expert_idx};
+#pragma unroll 8
+  for (int boxes_left = copy.atoms.count * task.span.count / kRules.strip_multiple; boxes_left > 0;
+       --boxes_left) {
+    ptx::copy_box(to, map, place, copy.landed, copy.policy);
+    to += kRules.strip_multiple * kRules.atom_bytes;
+    place.y += kRules.strip_multiple * kStripRows;
+    if (place.y == task.span.end() * kStripRows) place.x += kAtomK, place.y = task.span.first * kStripRows;
+  }
+}
+
+// What a linear layer's first tile can do while an earlier kernel may still be writing its weights.
+template <TileRules kRules>
+__device__ void prefetch_strips(const LayerParams& params, const Task& task) {
+  const GemmLayout& gemm = params.gemms[0].layout;
+  const int lane = ptx::lane_idx();
+  const int num_atoms = std::min(
+      quotient(params.plan.prefetch_bytes, task.span.count * kRules.atom_bytes) + 1, task.atoms.count);
+  if constexpr (is_row_major(kRules.packing)) {
+    if (lane == 0) ptx::prefetch_map(params.weight_maps[0]);
+    const int first_k = task.atoms.first * kAtomK,
+              end_row = std::min(task.span.end() * kStripRows, gemm.num_rows);
+    const int bytes = 2 * std::min(num_atoms * kAtomK, gemm.k - first_k) / kVectorBytes * kVectorBytes;
+    if (bytes == 0 || params.plan.prefetch_bytes == 0) return;
+#pragma unroll 1
+    for (int row = task.span.first * kStripRows + lane; row < end_row; row += kWarpLanes)
+      ptx::prefetch_to_l2(&params.call.matrix.at<uint16_t>(row, first_k), bytes);
+  } else if (lane < task.span.count) {
+    const int64_t offset = gemm.atom_offset(task.span.first + lane, task.atoms.first, kRules.atom_bytes);
+    ptx::prefetch_to_l2(params.expert(0) + offset, num_atoms * kRules.atom_bytes);
+  }
+}
+
+// Calls before_last_stage() once the ring has room for that stage, or at once if it is the only one.
+template <TileRules kRules, class Action, BlockShape kShape>
+__device__ void stream_weights(const LayerParams& params, SharedState<kShape>& shared, const Task& task,
+                               TaskSlot& slot, Cursor& ring, Action before_last_stage) {
+  if (starts_early(params)) {
+    prefetch_strips<kRules>(params, task);
+    ptx::wait_for_earlier_kernels();
+  }
+  const bool has_one_stage = task.stage.atoms == task.atoms.count;
+  if (has_one_stage) before_last_stage();
+  const ptx::L2Policy policy = ptx::l2_policy(task.is_only_row_tile);
+#pragma unroll 1
+  for (int atom = task.atoms.first; atom < task.atoms.end(); atom += task.stage.atoms) {
+    auto& [full, empty] = shared.stages[ring.idx()];
+    const StageCopy copy{.to = shared.stage(params.plan, ring.idx()) + task.stage.weights_offset(kRules),
+                         .atoms = {atom, std::min(task.stage.atoms, task.atoms.end() - atom)},
+                         .landed = full,
+                         .policy = policy};
+    empty.wait(ring.previous_parity());
+    if (!has_one_stage && copy.atoms.end() == task.atoms.end()) before_last_stage();
+    if (ptx::elect_one()) {
+      ptx::fence_async_proxy();  // Another tile's tokens may have come to these bytes by ordinary copies.
+      const int scale_bytes = atom == task.atoms.first ? sizeof(slot.scales) : 0;
+      constexpr int kAtomBytes =
+          kRules.atom_bytes + (has_atom_scales(kRules.packing) ? sizeof(AtomScales) : 0);
+      full.arrive_expecting(task.span.count * copy.atoms.count * kAtomBytes + scale_bytes);
+      if (scale_bytes > 0) {
+        ptx::copy_bulk(&slot.scales, params.expert(task.expert_idx), scale_bytes, full,
+                       ptx::l2_policy(false));
+      }
+      if constexpr (is_row_major(kRules.packing)) {
+        copy_row_major<kRules>(params, task, copy);
+      } else {
+        copy_packed<kRules>(params, task, copy);
+      }
+    }
+    __syncwarp();
+    ring.advance(params.plan.num_stages);
+  }
+}
+
+}  // namespace moesaic::gpu

@@ -1,0 +1,232 @@
+// Sorts (token, slot) pairs by expert. The math warps do it.
+//
+// Every block counts all the pairs of a chunk, which tells it the whole schedule without a word from
+// any other. Few pairs are also sorted by every block; many are sorted once, by sort tasks.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "common/integers.h"
+#include "cuda/layer/rows/columns.cuh"
+#include "cuda/layer/shared_state.cuh"
+#include "plan/schedule.h"
+
+namespace moesaic::gpu {
+
+constexpr int kNoExpert = -1;
+constexpr uint16_t kNoRow = 0xFFFF;
+static_assert(kMaxChunkPairs <= kNoRow);
+
+// The sorted order of the current chunk, wherever it is kept.
+struct Routes {
+  uint16_t* token_of_row;
+  uint16_t* row_of_pair;  // kNoRow if the pair's id names no expert.
+};
+
+template <BlockShape kShape>
+__device__ Routes routes_of(const LayerParams& params, SharedState<kShape>& shared) {
+  if (params.plan.sorting == Sorting::kInEveryBlock)
+    return {shared.token_of_row.data(), shared.row_of_pair.data()};
+  return {params.workspace<uint16_t>(params.plan.workspace.token_of_row),
+          params.workspace<uint16_t>(params.plan.workspace.row_of_pair)};
+}
+
+struct Pair {
+  int idx, token;  // Within the chunk.
+  int expert;      // Or kNoExpert.
+};
+
+// An id is read as one 32-bit word or two, so that both types take the same code.
+__device__ inline int id_words(const StridedMatrix& ids) { return ids.dtype == DType::kInt64 ? 2 : 1; }
+__device__ inline const uint32_t* id_address(const StridedMatrix& ids, int token, int slot) {
+  return static_cast<const uint32_t*>(ids.data) +
+         id_words(ids) * (token * ids.row_stride + slot * ids.column_stride);
+}
+__device__ inline uint2 load_id(const StridedMatrix& ids, const uint32_t* address) {
+  return {address[0], id_words(ids) == 2 ? address[1] : 0};
+}
+__device__ inline int expert_of(const LayerParams& params, uint2 id) {
+  if (id.y != 0) return kNoExpert;
+  if (params.call.expert_map != nullptr) {
+    if (id.x >= static_cast<uint32_t>(params.call.num_mapped_ids)) return kNoExpert;
+    id.x = params.call.expert_map[id.x];
+  }
+  return id.x < static_cast<uint32_t>(params.spec.layout.num_experts) ? static_cast<int>(id.x) : kNoExpert;
+}
+
+// Visits this thread's pairs, with kBatch loads in flight. A thread keeps to one slot, so it divides
+// only once.
+template <BlockShape kShape, int kBatch, class Visitor>
+__device__ void for_each_pair(const LayerParams& params, Span chunk, Visitor visit) {
+  const StridedMatrix& ids = params.call.topk_ids;
+  const int top_k = params.call.top_k, thread_idx = ptx::thread_idx();
+  const int token_step = quotient(kShape.math_threads(), top_k), first_token = quotient(thread_idx, top_k);
+  const int slot = thread_idx - first_token * top_k;
+  if (first_token >= std::min(token_step, chunk.count)) return;
+
+  // Blocks that all ask for the same lines at once queue for them, so each starts at its own batch.
+  const int batch_tokens = kBatch * token_step;
+  const int num_batches = quotient(chunk.count + batch_tokens - 1, batch_tokens);
+  int batch = kBatch == 1 ? 0 : quotient(static_cast<int>(blockIdx.x) * num_batches, params.plan.num_blocks);
+#pragma unroll 1
+  for (int n = 0; n < num_batches; ++n, batch = batch + 1 < num_batches ? batch + 1 : 0) {
+    int token = first_token + batch * batch_tokens;
+    const uint32_t* address = id_address(ids, chunk.first + token, slot);
+    std::array<uint2, kBatch> loaded{};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i, address += id_words(ids) * token_step * ids.row_stride) {
+      if (token + i * token_step < chunk.count) loaded[i] = load_id(ids, address);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i, token += token_step) {
+      if (token < chunk.count) visit(Pair{token * top_k + slot, token, expert_of(params, loaded[i])});
+    }
+  }
+}
+
+constexpr int kLongBatch = 10;
+
+// The sum of `own` over the math threads before this one.
+template <BlockShape kShape>
+__device__ uint32_t sum_of_earlier_threads(SharedState<kShape>& shared, uint32_t own) {
+  const int lane = ptx::lane_idx(), warp_idx = ptx::warp_idx();
+  uint32_t sum = own;
+#pragma unroll
+  for (int distance = 1; distance < kWarpLanes; distance *= 2) {
+    const uint32_t below = __shfl_up_sync(ptx::kAllLanes, sum, distance);
+    if (lane >= distance) sum += below;
+  }
+  if (lane == kWarpLanes - 1) shared.routing.warp_totals[warp_idx] = sum;
+  MathBarrier<kShape>::sync();
+  return sum - own +
+         __reduce_add_sync(ptx::kAllLanes, lane < warp_idx ? shared.routing.warp_totals[lane] : 0);
+}
+
+// Fills shared.starts, and lets the scheduler begin.
+template <int kBatch, BlockShape kShape>
+__device__ void count_pairs(const LayerParams& params, SharedState<kShape>& shared, Span chunk) {
+  constexpr int kThreadExperts = kMaxExperts / kShape.math_threads();
+  static_assert(kThreadExperts * kShape.math_threads() == kMaxExperts);
+  const int first_expert = kThreadExperts * ptx::thread_idx();
+  auto& tallies = shared.routing.tallies;
+#pragma unroll
+  for (int i = 0; i < kThreadExperts; ++i) tallies[first_expert + i] = 0;
+  MathBarrier<kShape>::sync();
+  for_each_pair<kShape, kBatch>(params, chunk, [&](Pair pair) {
+    if (pair.expert != kNoExpert) atomicAdd(&tallies[pair.expert], 1);
+  });
+  MathBarrier<kShape>::sync();
+
+  const int tile_tokens = params.plan.row_tile_tokens;
+  std::array<uint32_t, kThreadExperts + 1> offsets{};
+#pragma unroll
+  for (int i = 0; i < kThreadExperts; ++i) {
+    const int num_rows = tallies[first_expert + i];
+    offsets[i + 1] =
+        offsets[i] +
+        (num_rows | static_cast<uint32_t>(quotient(num_rows + tile_tokens - 1, tile_tokens)) << 16);
+  }
+  const uint32_t start = sum_of_earlier_threads(shared, offsets.back());
+#pragma unroll
+  for (int i = 0; i <= kThreadExperts; ++i) {
+    if (i < kThreadExperts || first_expert + i == kMaxExperts)
+      shared.starts[first_expert + i] = __builtin_bit_cast(ExpertStart, start + offsets[i]);
+  }
+  arrive_as_warp(shared.counted);
+  MathBarrier<kShape>::sync();
+}
+
+// The last expert whose start `has_begun`. A warp finds it in two steps of 32.
+template <class Predicate, BlockShape kShape>
+__device__ int last_expert(const SharedState<kShape>& shared, Predicate has_begun) {
+  static_assert(kMaxExperts == kWarpLanes * kWarpLanes);
+  const auto search = [&](int first_expert, int stride) {
+    const uint32_t begun =
+        __ballot_sync(ptx::kAllLanes, has_begun(shared.starts[first_expert + ptx::lane_idx() * stride]));
+    return first_expert + (__popc(begun) - 1) * stride;
+  };
+  return search(search(0, kWarpLanes), 1);
+}
+
+template <BlockShape kShape>
+__device__ int expert_of_row(const SharedState<kShape>& shared, int row) {
+  return last_expert(shared, [&](const ExpertStart& start) { return start.row <= row; });
+}
+
+template <BlockShape kShape>
+__device__ ExpertRoutes expert_of_row_tile(const SharedState<kShape>& shared, int row_tile_idx) {
+  const int expert_idx =
+      last_expert(shared, [&](const ExpertStart& start) { return start.row_tile <= row_tile_idx; });
+  const ExpertStart start = shared.starts[expert_idx], end = shared.starts[expert_idx + 1];
+  return {expert_idx, {start.row, end.row - start.row}, {start.row_tile, end.row_tile - start.row_tile}};
+}
+
+// Sorts all the pairs into this block's own tables. Blocks must agree, so an expert's rows go in the
+// order of their pairs, whatever the order of the atomics.
+template <BlockShape kShape>
+__device__ void sort_in_block(const LayerParams& params, SharedState<kShape>& shared, Span chunk) {
+  auto& [tallies, warp_totals, pair_of_row] = shared.routing;
+  for_each_pair<kShape, 1>(params, chunk, [&](Pair pair) {
+    if (pair.expert == kNoExpert) return;
+    pair_of_row[shared.starts[pair.expert].row + atomicSub(&tallies[pair.expert], 1) - 1] = pair.idx;
+  });
+  MathBarrier<kShape>::sync();
+  for_each_pair<kShape, 1>(params, chunk, [&](Pair pair) {
+    int row = kNoRow;
+    if (pair.expert != kNoExpert) {
+      const int first = shared.starts[pair.expert].row, end = shared.starts[pair.expert + 1].row;
+      row = first;
+#pragma unroll 2
+      for (int other = first; other < end; ++other) row += pair_of_row[other] < pair.idx ? 1 : 0;
+      shared.token_of_row[row] = pair.token;
+    }
+    shared.row_of_pair[pair.idx] = row;
+  });
+  SortedBarrier<kShape>::sync();
+}
+
+// A sort task: sorts the pairs of some experts into the workspace, and clears their row tiles' counters.
+// An expert's rows come in any order, which changes no bit of a result.
+template <BlockShape kShape>
+__device__ void sort(const LayerParams& params, SharedState<kShape>& shared, Span chunk, Span experts) {
+  const int thread_idx = ptx::thread_idx();
+  const Routes routes = routes_of(params, shared);
+  auto& next_rows = shared.routing.tallies;
+  MathBarrier<kShape>::sync();  // A slower warp may still be using the scratch.
+#pragma unroll 1
+  for (int expert = experts.first + thread_idx; expert < experts.end(); expert += kShape.math_threads()) {
+    next_rows[expert] = shared.starts[expert].row;
+  }
+  const int end_row_tile = shared.starts[experts.end()].row_tile;
+#pragma unroll 1
+  for (int row_tile = shared.starts[experts.first].row_tile + thread_idx; row_tile < end_row_tile;
+       row_tile += kShape.math_threads()) {
+    params.row_tile_counters[row_tile] = 0;
+  }
+  MathBarrier<kShape>::sync();
+  for_each_pair<kShape, kLongBatch>(params, chunk, [&](Pair pair) {
+    if (pair.expert == kNoExpert && experts.first == 0) routes.row_of_pair[pair.idx] = kNoRow;
+    if (pair.expert < experts.first || pair.expert >= experts.end()) return;
+    const int row = atomicAdd(&next_rows[pair.expert], 1);
+    routes.row_of_pair[pair.idx] = row;
+    routes.token_of_row[row] = pair.token;
+    if (!params.plan.adds_atomically) return;
+    const int slot = pair.idx - pair.token * params.call.top_k;
+    params.row_targets()[row] = {pair.token,
+                                 load_float(params.call.topk_weights, chunk.first + pair.token, slot)};
+  });
+}
+
+// The other half of a sort task, if FC2 adds to the output.
+template <BlockShape kShape>
+__device__ void clear_output(const LayerParams& params, Span chunk, Span tokens) {
+#pragma unroll 1
+  for (int token = tokens.first + ptx::warp_idx(); token < tokens.end(); token += kShape.math_warps) {
+    auto* row = reinterpret_cast<uint4*>(params.gemms[1].output.rows.row(chunk.first + token));
+    for (int idx = ptx::lane_idx(); idx < params.spec.layout.hidden / kLaneColumns; idx += kWarpLanes)
+      row[idx] = {};
+  }
+}
+
+}  // namespace moesaic::gpu

@@ -1,0 +1,146 @@
+// The sum task. For experts it weighs a token's partial rows and adds them in slot order; for a linear
+// layer it adds the parts of K in order. Both are in FP32. A warp takes one segment of a token at a time.
+//
+// Under expert parallelism, the sum goes to the token's own rank. Few of a token's experts are
+// here, so a warp then takes a batch of segments, to have as many loads in flight.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "common/integers.h"
+#include "cuda/layer/expert_parallel/row_codec.cuh"
+#include "cuda/layer/rows/columns.cuh"
+#include "cuda/layer/rows/source_rows.cuh"
+#include "cuda/layer/shared_state.cuh"
+#include "cuda/layer/tasks/sentinels.cuh"
+#include "cuda/layer/tasks/sort.cuh"
+
+namespace moesaic::gpu {
+
+// Where the lane's columns lie, and, in lane j, the row and the weight of the token's slot j.
+struct SumItem {
+  int token, column;
+  int row;
+  float weight;
+};
+
+template <BlockShape kShape>
+__device__ SumItem look_up(const LayerParams& params, SharedState<kShape>& shared, Span chunk, int item_idx) {
+  const int top_k = params.call.top_k, lane = ptx::lane_idx();
+  const int item_columns = params.is_expert_parallel() ? int{kBatchColumns} : int{kSegmentColumns};
+  const int token = quotient(item_idx, params.plan.row_items.sum);
+  const int column = (item_idx - token * params.plan.row_items.sum) * item_columns + lane * kLaneColumns;
+  if (lane >= top_k || params.spec.layout.is_linear()) return {token, column, kNoRow, 0};
+  return {token, column, routes_of(params, shared).row_of_pair[token * top_k + lane],
+          load_float(params.call.topk_weights, chunk.first + token, lane)};
+}
+
+__device__ inline void add_weighted(LaneColumns& sums, float weight, const LaneColumns& terms) {
+#pragma unroll
+  for (int i = 0; i < kLaneColumns; ++i) sums[i] = fmaf(weight, terms[i], sums[i]);
+}
+
+__device__ inline LaneColumns add_slots(const LayerParams& params, const SumItem& item) {
+  constexpr int kBatch = 10;  // Loads in flight: one trip to memory for a top-k up to this.
+  const int top_k = params.call.top_k;
+  const Rows partials{params.gemms[1].output.rows.data + 2 * item.column,
+                      params.gemms[1].output.rows.row_bytes};
+  const bool has_columns = item.column < params.spec.layout.hidden;
+  LaneColumns sums{};
+#pragma unroll 1
+  for (int first_slot = 0; first_slot < top_k; first_slot += kBatch) {
+    std::array<uint4, kBatch> batch{};
+    // This ends: the rows are those of earlier tasks, whose stores are as strong as these loads.
+    do {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int row = __shfl_sync(ptx::kAllLanes, item.row, first_slot + i);
+        if (first_slot + i < top_k && row != kNoRow && has_columns)
+          batch[i] = ptx::load_relaxed(partials.row(row));
+      }
+    } while (params.plan.polls_partials() && warp_has_sentinel(batch));
+    // The weight of a slot that names no expert may be anything, NaN included.
+    const float live_weight = item.row == kNoRow ? 0 : item.weight;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const float weight = __shfl_sync(ptx::kAllLanes, live_weight, first_slot + i);
+      if (first_slot + i < top_k) add_weighted(sums, weight, widen_columns(batch[i], false));
+    }
+  }
+  return sums;
+}
+
+__device__ inline LaneColumns add_k_parts(const LayerParams& params, const SumItem& item) {
+  const GemmOutput& parts = params.gemms[0].output;
+  const std::byte* columns = parts.rows.row(item.token) + item.column * sizeof(float);
+  std::array<LaneColumns, kMaxKParts> loaded{};
+#pragma unroll
+  for (int part = 0; part < kMaxKParts; ++part) {
+    if (part < params.plan.k_parts && item.column < params.spec.layout.intermediate) {
+      loaded[part] = load_columns(columns + part * parts.k_part_bytes);
+    }
+  }
+  LaneColumns sums{};
+#pragma unroll
+  for (const LaneColumns& part : loaded) add_weighted(sums, 1, part);
+  return sums;
+}
+
+__device__ inline void store_output(const LayerParams& params, int token, int column,
+                                    const LaneColumns& sums) {
+  const StridedMatrix& out = params.call.out;
+  const int end_column = params.spec.layout.output_columns();
+  uint4 words = round_columns(sums, out.dtype == DType::kFp16);
+  if (params.is_out_in_vectors) {
+    if (column < end_column) reinterpret_cast<uint4&>(out.at<uint16_t>(token, column)) = words;
+    return;
+  }
+#pragma unroll 1
+  for (int i = column; i < std::min(column + kLaneColumns, end_column); ++i) {  // Each leaves from the front.
+    out.at<uint16_t>(token, i) = words.x;
+    words = {__funnelshift_r(words.x, words.y, 16), __funnelshift_r(words.y, words.z, 16),
+             __funnelshift_r(words.z, words.w, 16), words.w >> 16};
+  }
+}
+
+__device__ inline void add_slots_and_send(const LayerParams& params, Span chunk, const SumItem& item) {
+  const uint32_t live_slots = __ballot_sync(ptx::kAllLanes, item.row != kNoRow);
+  if (live_slots == 0) return;
+  SegmentBatch sums{};
+  for_each_bit(live_slots, [&](int slot) {
+    const std::byte* row = params.gemms[1].output.rows.row(__shfl_sync(ptx::kAllLanes, item.row, slot));
+    const SegmentBatch terms = load_vectors<uint4>(row, item.column, params.spec.layout.hidden,
+                                                   [](uint4 pairs) { return widen_columns(pairs, false); });
+    const float weight = __shfl_sync(ptx::kAllLanes, item.weight, slot);
+#pragma unroll
+    for (int i = 0; i < kBatchSegments; ++i) add_weighted(sums[i], weight, terms[i]);
+  });
+  send_results(params, chunk.first + item.token, item.column, sums);
+}
+
+template <class Wait, BlockShape kShape>
+__device__ void sum(const LayerParams& params, SharedState<kShape>& shared, Span chunk, Span items,
+                    Wait wait_until_ready) {
+  int item_idx = items.first + ptx::warp_idx();
+  if (item_idx >= items.end()) return;
+  // Each item is looked up one ahead: the first while FC2 finishes, if the block has its own routes.
+  if (params.plan.sorting == Sorting::kByTasks) wait_until_ready();
+  SumItem next = look_up(params, shared, chunk, item_idx);
+  wait_until_ready();
+#pragma unroll 1
+  while (item_idx < items.end()) {
+    const SumItem item = next;
+    item_idx += kShape.math_warps;
+    if (item_idx < items.end()) next = look_up(params, shared, chunk, item_idx);
+    if (params.is_expert_parallel()) {
+      add_slots_and_send(params, chunk, item);
+      continue;
+    }
+    const LaneColumns sums =
+        params.spec.layout.is_linear() ? add_k_parts(params, item) : add_slots(params, item);
+    store_output(params, chunk.first + item.token, item.column, sums);
+  }
+}
+
+}  // namespace moesaic::gpu

@@ -1,0 +1,31 @@
+// What a packing's policy type must hold. format/packings.h lists them.
+#pragma once
+
+#include <concepts>
+#include <optional>
+
+#include "format/layout.h"
+#include "format/operand.h"
+#include "format/row_of_atom.h"
+
+namespace moesaic {
+
+struct PackingTraits {
+  Operand operand = Operand::kBf16;  // With the engines that decode weights in registers.
+  // With the block-scaled MMAs, if the atoms are laid out for those.
+  std::optional<Operand> block_scaled_operand{};
+  bool takes_rounded_inputs = false;
+  bool is_row_major = false;
+  bool has_atom_scales = false;  // In a table of AtomScales.
+  int layout_version = 1;        // Packed bytes are stored data, so this rises whenever they change.
+};
+
+template <class Weights>
+concept WeightPolicy = requires(const RowOfAtom& row, typename Weights::Atom& atom) {
+  { Weights::kPacking } -> std::convertible_to<Packing>;
+  { Weights::kTraits } -> std::convertible_to<PackingTraits>;
+  { Weights::kDecodeFactor } -> std::convertible_to<float>;
+  requires Weights::kTraits.is_row_major || requires { Weights::pack(row, atom); };
+};
+
+}  // namespace moesaic

@@ -1,0 +1,115 @@
+// The GPU's engines, as the planner knows them: where each runs, what it multiplies, and its block and tiles.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+#include "format/layout.h"
+#include "format/operand.h"
+#include "format/packings.h"
+#include "moesaic/plan.h"
+
+namespace moesaic {
+
+// A block's warps. Those that do the math come first, so their threads are numbered from zero. Then come the
+// scheduler, the publisher and the token loaders, which hand some of their registers over.
+struct BlockShape {
+  int math_warps, token_warps;
+  int math_registers, other_registers;
+
+  [[nodiscard]] constexpr int scheduler_warp() const { return math_warps; }
+  [[nodiscard]] constexpr int publisher_warp() const { return math_warps + 1; }
+  [[nodiscard]] constexpr int first_token_warp() const { return math_warps + 2; }
+  [[nodiscard]] constexpr int num_warps() const { return first_token_warp() + token_warps; }
+
+  [[nodiscard]] constexpr int math_threads() const { return math_warps * kWarpLanes; }
+  [[nodiscard]] constexpr int token_threads() const { return token_warps * kWarpLanes; }
+  [[nodiscard]] constexpr int num_threads() const { return num_warps() * kWarpLanes; }
+};
+
+constexpr int kMaxTileStrips = 16;
+constexpr int kOctetTokens = 8;  // An MMA's N goes in steps of this.
+constexpr int kFullTileTokens = 128;
+constexpr int kFewestMaxTokens = 48;  // FP8's with mma: with more, SM120 would have room for only one stage.
+
+// A math warp for each strip. Its five warpgroups start with 96 registers a thread.
+constexpr BlockShape kStripBlock{
+    .math_warps = kMaxTileStrips, .token_warps = 2, .math_registers = 104, .other_registers = 64};
+
+struct EngineSpec {
+  Engine engine;
+  int first_architecture, last_architecture;
+  std::string_view chips;  // Completes "which only ...".
+  BlockShape block;
+};
+
+constexpr std::array kEngines{
+    EngineSpec{Engine::kMma, 90, 121, "SM90 and later have", kStripBlock},
+    EngineSpec{Engine::kWgmma, 90, 90, "SM90 has", kStripBlock},
+    EngineSpec{Engine::kBlockScaled, 120, 121, "SM120 and SM121 have", kStripBlock},
+};
+
+// Of any engine but the CPU's.
+constexpr EngineSpec spec_of(Engine engine) {
+  for (const EngineSpec& spec : kEngines) {
+    if (spec.engine == engine) return spec;
+  }
+  __builtin_unreachable();
+}
+
+constexpr bool has_engine(int architecture, Engine engine) {
+  return engine != Engine::kCpu && spec_of(engine).first_architecture <= architecture &&
+         architecture <= spec_of(engine).last_architecture;
+}
+
+constexpr bool has_engine(Packing packing, Engine engine) {
+  switch (engine) {
+    case Engine::kCpu:
+    case Engine::kMma:
+    case Engine::kWgmma: return true;
+    case Engine::kBlockScaled: return is_block_scaled(packing) || packing == Packing::kFp8ForFp8;
+  }
+  __builtin_unreachable();
+}
+
+// What an engine asks of its tiles, for one packing.
+struct TileRules {
+  Packing packing;
+  Operand operand;
+  int atom_bytes;
+  int math_warps;
+  int warp_tokens = 0;  // The most that a warp has accumulators for.
+  int strip_multiple = 1;
+  int min_token_rows = 1;      // The rows of tokens that a stage has room for, however few there are.
+  bool splits_k = false;       // Whether warps that have no strip of their own may share another's K.
+  bool splits_tokens = false;  // Or, two to a strip, its tokens.
+
+  [[nodiscard]] constexpr int max_tokens() const { return (splits_tokens ? 2 : 1) * warp_tokens; }
+};
+
+// FP32 scales take a second set of accumulators, for an atom's own sums. Swizzles start at whole octets.
+constexpr TileRules tile_rules(Engine engine, Packing packing) {
+  const PackingTraits traits = traits_of(packing);
+  TileRules rules{packing, traits.operand, atom_shape(packing).bytes, spec_of(engine).block.math_warps};
+  switch (engine) {
+    case Engine::kCpu: break;
+    case Engine::kMma:
+      rules.warp_tokens = traits.operand == Operand::kE4m3 ? kFewestMaxTokens : 64;
+      rules.min_token_rows = traits.is_row_major ? kOctetTokens : 1;
+      rules.splits_k = true;
+      break;
+    case Engine::kWgmma:
+      rules.warp_tokens = traits.has_atom_scales ? 96 : kFullTileTokens;
+      rules.strip_multiple = kWarpgroupStrips, rules.min_token_rows = kOctetTokens;
+      break;
+    case Engine::kBlockScaled:
+      rules.operand = traits.block_scaled_operand.value_or(traits.operand);
+      rules.warp_tokens = traits.has_atom_scales ? 64 : kFullTileTokens;
+      rules.splits_k = rules.splits_tokens = true;
+      break;
+  }
+  return rules;
+}
+
+}  // namespace moesaic
