@@ -31,7 +31,8 @@ file(GLOB host_sources CONFIGURE_DEPENDS src/api/*.cpp src/format/*.cpp src/plan
 add_library(moesaic STATIC ${host_sources})
 add_library(moesaic::moesaic ALIAS moesaic)
 moesaic_configure_target(moesaic)
-target_compile_features(moesaic PUBLIC cxx_std_17)
+# A program that links the library is compiled as C++20, unless it asks for C++17, which is all that the headers need.
+target_compile_features(moesaic PUBLIC "cxx_std_$<IF:$<STREQUAL:$<TARGET_PROPERTY:CXX_STANDARD>,17>,17,20>")
 target_include_directories(moesaic PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 add_subdirectory(src/cpu)

@@ -4,5 +4,4 @@ project(moesaic_example LANGUAGES CXX)
 find_package(moesaic 0.1 REQUIRED)
 
 add_executable(layer layer.cpp)
-target_compile_features(layer PRIVATE cxx_std_20)
 target_link_libraries(layer PRIVATE moesaic::moesaic)
