@@ -153,6 +153,7 @@ def check(library: Path, architecture: str) -> tuple[list[str], list[str]]:
 
     wanted = {("Mma", packing) for packing in packing_names()}
     wanted |= {("Wgmma", packing) for packing in packing_names() if architecture == "sm_90a"}
+    wanted |= {("Wide", "Fp8ForFp8")} if architecture == "sm_90a" else set()
     wanted |= {("BlockScaled", packing) for packing in NATIVE if architecture == "sm_120f"}
     missing = wanted - {(kernel.engine, kernel.packing) for kernel in kernels}
     return lines, faults + [

@@ -12,7 +12,7 @@
 
 namespace moesaic {
 
-enum class Engine : uint8_t { kCpu, kMma, kWgmma, kBlockScaled };
+enum class Engine : uint8_t { kCpu, kMma, kWgmma, kBlockScaled, kWgmmaWide };
 
 // What an expert layer computes.
 struct MoeConfig {

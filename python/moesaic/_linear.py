@@ -29,7 +29,7 @@ class Linear(PackedModule[LinearConfig]):
         input_format: What the tokens are rounded to. None keeps 16 bits.
         input_scale: For nvfp4 and fp8_tensor inputs: the scale that multiplies on decoding.
         device: Where the layer lives. The default is where the weights are.
-        engine: "mma", "wgmma" or "block_scaled", on a GPU. Naming one also keeps every batch away from torch.
+        engine: As for MoE. Naming one also keeps every batch away from torch.
         max_sms: The most SMs of a GPU that a call may occupy. It keeps every batch away from torch too.
 
     Attributes:

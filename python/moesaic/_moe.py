@@ -27,7 +27,7 @@ class MoE(PackedModule[MoeConfig]):
         expert_map: For each id, its expert here, or -1 for one held elsewhere.
         deterministic: False lets large batches on a GPU add their experts in any order, where that is faster.
         device: Where the layer lives. The default is where the weights are.
-        engine: "mma", "wgmma" or "block_scaled", on a GPU. The default is the best for each batch.
+        engine: "mma", "wgmma", "wgmma_wide" or "block_scaled", on a GPU. The default suits each batch.
         max_sms: The most SMs of a GPU that a call may occupy.
 
     Attributes:

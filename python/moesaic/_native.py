@@ -35,6 +35,8 @@ def _load_library() -> Any:
 
 lib = _load_library()
 
+GPU_ENGINES: tuple[str, ...] = tuple(map(str, lib.gpu_engines()))
+
 
 class DeviceSpec(NamedTuple):
     """All that planning knows of a device."""

@@ -5,10 +5,12 @@ format and an input format counts its layouts from 1.
 """
 
 import re
+from typing import Any
 
 import torch
 
 from moesaic._config import Config, config_fields, describe_config, token_dtypes
+from moesaic._layer import Layer
 from moesaic._native import lib
 
 # The first stamps named layout 1 by a checksum, which all pairings but these shared.
@@ -41,9 +43,16 @@ def read_stamp(stamp: str, config: Config) -> int:
 
 def as_current(packed: torch.Tensor, stamp: str, config: Config) -> torch.Tensor:
     """Saved bytes in today's layout, on their own device."""
-    read_stamp(stamp, config)
-    return packed
+    if read_stamp(stamp, config) == _current_layout(config):
+        return packed
+    upgraded = Layer(config, torch.device("cpu"), None, None, True).new_packed()
+    lib.upgrade_packed(_fields(config), packed.detach().cpu().contiguous(), upgraded)
+    return upgraded.to(packed.device)
+
+
+def _fields(config: Config) -> dict[str, Any]:
+    return config_fields(config, token_dtypes(config)[0])
 
 
 def _current_layout(config: Config) -> int:
-    return int(lib.layout_version(config_fields(config, token_dtypes(config)[0])))
+    return int(lib.layout_version(_fields(config)))

@@ -10,13 +10,12 @@ import torch
 from moesaic._config import Config, Hints, MoeConfig
 from moesaic._json import Fields, read_json
 from moesaic._module import PackedModule
-from moesaic._native import DeviceSpec, device_spec, lib
+from moesaic._native import GPU_ENGINES, DeviceSpec, device_spec, lib
 from moesaic._output import write_output
 
 KIND = "moesaic tuning"
 VERSION = 1  # Rises when a field is removed or changes its meaning.
 
-_ENGINES = ("mma", "wgmma", "block_scaled")
 _FLAGS = ("deals_tasks", "rounds_in_tiles")
 _SIZES = ("stages", "tile_tokens", "tile_rows", "k_parts")
 
@@ -148,10 +147,10 @@ def _read_hints(fields: Fields) -> Hints:
             hints[key] = fields.optional(key, False)
         elif key != "engine":
             raise fields.refusal(key, f"left out: the hints are {', '.join(('engine', *_FLAGS, *_SIZES))}")
-        elif fields.name(key) in _ENGINES:
+        elif fields.name(key) in GPU_ENGINES:
             hints[key] = fields.name(key)
         else:
-            raise fields.refusal(key, f"one of {', '.join(_ENGINES)}")
+            raise fields.refusal(key, f"one of {', '.join(GPU_ENGINES)}")
     return hints
 
 

@@ -82,7 +82,9 @@ class Checker {
   [[nodiscard]] std::vector<int> find_mx_offsets(const Projection& projection, Packing packing) const {
     const MatrixStack& matrices = projection.matrices;
     std::vector<int> offsets(matrices.shape.matrix);
-    if (!is_mx(matrices.format) || worker_.least(FindMxOffset{matrices}) == kNotFound) return offsets;
+    if (!is_mx(matrices.format) || is_mxfp4_as_fp8(packing) ||
+        worker_.least(FindMxOffset{matrices}) == kNotFound)
+      return offsets;
     for (int64_t expert_idx = 0; expert_idx < matrices.shape.matrix; ++expert_idx) {
       const MatrixStack matrix = matrices.slice(expert_idx, 1);
       const int64_t found = worker_.least(FindMxOffset{matrix});
@@ -168,16 +170,16 @@ void write(const Placement& placement, const ExpertLayout& layout, std::byte* pa
     const auto end = std::find_if(begin, offsets.end(), [&](int offset) { return offset != *begin; });
     const StackIndex first{begin - offsets.begin(), 0, 0};
     for (int first_row = 0; first_row < row_step; ++first_row) {
-      worker.run({.matrices = placement.projection.matrices.slice(first.matrix, end - begin),
-                  .biases = placement.projection.biases.from(first),
-                  .input_scales = placement.owner.input_scales.from(first),
-                  .mx_offset = *begin,
-                  .first_row = first_row,
-                  .row_step = row_step,
-                  .first_packed_row = placement.first_packed_row + first_row,
-                  .layout = layout,
-                  .gemm = placement.gemm,
-                  .packed = packed + first.matrix * layout.expert_bytes});
+      worker.run(PackRows{.matrices = placement.projection.matrices.slice(first.matrix, end - begin),
+                          .biases = placement.projection.biases.from(first),
+                          .input_scales = placement.owner.input_scales.from(first),
+                          .mx_offset = *begin,
+                          .first_row = first_row,
+                          .row_step = row_step,
+                          .first_packed_row = placement.first_packed_row + first_row,
+                          .layout = layout,
+                          .gemm = placement.gemm,
+                          .packed = packed + first.matrix * layout.expert_bytes});
     }
     begin = end;
   }
@@ -191,6 +193,8 @@ void pack_layer(const LayerWeights& weights, const ExpertLayout& layout, std::by
   const std::vector<Placement> placements = check_and_place(weights, layout, worker);
   worker.clear(packed, layout.num_experts * layout.expert_bytes);
   for (const Placement& placement : placements) write(placement, layout, packed, worker);
+  worker.run(FinishRows{layout, layout.fc1, packed});
+  if (!layout.is_linear()) worker.run(FinishRows{layout, layout.fc2, packed});
   worker.wait();
 }
 

@@ -50,7 +50,8 @@ class Worker {
     std::memset(bytes, 0, num_bytes);
   }
 
-  void run(const PackRows& pass) const {
+  template <class Pass>
+  void run(const Pass& pass) const {
     if constexpr (build::kWithCuda) {
       if (is_gpu_) return gpu::for_each(pass, queue_);
     }

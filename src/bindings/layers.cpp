@@ -9,6 +9,7 @@
 #include <string>
 #include <variant>
 
+#include "api/upgrade.h"
 #include "bindings/conversions.h"
 #include "bindings/layers.h"
 #include "common/build_info.h"
@@ -17,6 +18,7 @@
 #include "moesaic/linear.h"
 #include "moesaic/moe.h"
 #include "moesaic/reference.h"
+#include "plan/engines.h"
 #include "plan/problem.h"
 
 namespace moesaic::bindings {
@@ -140,6 +142,12 @@ bool is_linear(int64_t handle) { return std::holds_alternative<Linear>(layer_at(
 
 std::string version() { return std::string(build::kVersion); }
 
+ffi::Array<ffi::String> gpu_engines() {
+  ffi::Array<ffi::String> names;
+  for (const EngineSpec& spec : kEngines) names.push_back(message(spec.engine));
+  return names;
+}
+
 std::string device_name(int64_t device_idx) { return describe(device_at(device_idx)).name; }
 
 Fields plan_layer(const Config& config, int64_t num_tokens, int64_t top_k, ffi::AnyView gpu,
@@ -180,6 +188,22 @@ LayerSpec to_spec(const Config& config) {
 // Of a configuration that a layer has been built with.
 int64_t layout_version(const Config& config) {
   return traits_of(to_spec(config).layout.atom.packing).layout_version;
+}
+
+// From layout 1. Both tensors are contiguous bytes on the CPU, and `packed` has the size of today's layout.
+void upgrade_packed(const Config& config, const Tensor& old_packed, const Tensor& packed) {
+  const ExpertLayout layout = to_spec(config).layout;
+  const int64_t num_parts = is_linear(config) ? field<int64_t>(config, "num_parts") : 1;
+  const ExpertLayout old_layout =
+      first_layout(layout, needs_row_scales(field<Format>(config, "format"), num_parts));
+  const TensorView old_view = to_view("packed", old_packed);
+  if (old_view.shape[0] != layout.num_experts || old_view.shape[1] != old_layout.expert_bytes) {
+    refuse("The saved weights have ", old_view.shape[0], " x ", old_view.shape[1],
+           " bytes, but their stamp is that of ", layout.num_experts, " x ", old_layout.expert_bytes,
+           ". Build the layer from the model's checkpoint instead.");
+  }
+  upgrade(old_layout, static_cast<const std::byte*>(old_view.data), layout,
+          static_cast<std::byte*>(to_view("packed", packed).data));
 }
 
 void layer_pack(int64_t handle, const Fields& weights, const Tensor& packed) {
@@ -229,12 +253,14 @@ void linear_reference(const Config& config, const Fields& weights, ffi::AnyView 
 }  // namespace
 
 MOESAIC_EXPORT(version)
+MOESAIC_EXPORT(gpu_engines)
 MOESAIC_EXPORT(device_name)
 MOESAIC_EXPORT(plan_layer)
 MOESAIC_EXPORT(layer_create)
 MOESAIC_EXPORT(layer_destroy)
 MOESAIC_EXPORT(layer_packed_bytes)
 MOESAIC_EXPORT(layout_version)
+MOESAIC_EXPORT(upgrade_packed)
 MOESAIC_EXPORT(layer_pack)
 MOESAIC_EXPORT(layer_plan)
 MOESAIC_EXPORT(moe_run)

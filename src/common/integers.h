@@ -26,6 +26,10 @@ __device__ inline uint32_t lop3_and_or(uint32_t word, uint32_t mask, uint32_t bi
   asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "r"(mask), "r"(bits));
   return word;
 }
+__device__ inline uint32_t prmt(uint32_t low, uint32_t high, uint32_t indices) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(indices));
+  return low;
+}
 #endif
 
 // (word & mask) | bits. Given two constants, a GPU's compiler would make two instructions of it.
@@ -34,6 +38,17 @@ constexpr uint32_t and_or(uint32_t word, uint32_t mask, uint32_t bits) {
   if (!__builtin_is_constant_evaluated()) return lop3_and_or(word, mask, bits);
 #endif
   return (word & mask) | bits;
+}
+
+// Four of eight bytes, by the four lowest nibbles of `indices`, which are under 8.
+constexpr uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t indices) {
+#ifdef __CUDA_ARCH__
+  if (!__builtin_is_constant_evaluated()) return prmt(low, high, indices);
+#endif
+  uint32_t picked = 0;
+  for (int idx = 0; idx < 4; ++idx)
+    picked |= ((uint64_t{high} << 32 | low) >> (indices >> 4 * idx & 7) * 8 & 0xFF) << 8 * idx;
+  return picked;
 }
 
 // value / divisor, for a value from 0 to kMaxQuotientValue. A GPU has no integer divider, and a chain

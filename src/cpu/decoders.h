@@ -144,23 +144,49 @@ class Fp8Decoder {
   int pair_idx_;
 };
 
-// An atom is two slices of two steps each. A word has four codes of one row, and the rows alternate.
+// An atom is two slices. A word has four codes of one row, and the swizzle moves four words at a time.
 class Fp8ForFp8Decoder {
  public:
   Fp8ForFp8Decoder(const Fp8ForFp8::Atom& atom, AtomScales scales, int pair_idx, int slice_idx)
-      : atom_(atom), scales_(scales), pair_idx_(pair_idx), first_step_(2 * slice_idx) {}
+      : atom_(atom), scales_(scales), pair_idx_(pair_idx), first_k_(slice_idx * kSliceK) {}
 
   [[nodiscard]] Floats weights(int first_word, int row, int column) const {
-    const Words first = pair_words(atom_.codes[first_step_], pair_idx_, first_word);
-    const Words second = pair_words(atom_.codes[first_step_ + 1], pair_idx_, first_word);
-    return e4m3_byte_values<0>(words_of_row(first, second, row), column) *
-           (row == 0 ? scales_.even : scales_.odd);
+    const Words words = load_in_fours([&](int word) {
+      return &atom_.codes[Fp8ForFp8::offset_of(2 * pair_idx_ + row, first_k_ + 4 * (first_word + word))];
+    });
+    return e4m3_byte_values<0>(words, column) * (row == 0 ? scales_.even : scales_.odd);
   }
 
  private:
   const Fp8ForFp8::Atom& atom_;
   AtomScales scales_;
-  int pair_idx_, first_step_;
+  unsigned pair_idx_, first_k_;
+};
+
+// An atom is two slices of two steps. Each four words of a row come from one of a warp's lanes: a to d of
+// both steps, and then e to h of both.
+class Mxfp4AsFp8Decoder {
+ public:
+  Mxfp4AsFp8Decoder(const E2m1AsE4m3::Atom& atom, int pair_idx, int slice_idx)
+      : codes_(atom.codes[slice_idx]), pair_idx_(pair_idx) {
+    for (int row = 0; row < 2; ++row) {
+      const uint8_t* bytes = &atom.scales[pair_idx][row][2 * slice_idx];
+      scales_[row] =
+          shuffle<interleave_low>(Floats{} + ue8m0_value(bytes[0]), Floats{} + ue8m0_value(bytes[1]));
+    }
+  }
+
+  [[nodiscard]] Floats weights(int first_word, int row, int column) const {
+    const Words words = pair_words(codes_, pair_idx_, first_word);
+    const Words magnitudes = words_of_row(words, words >> 16, row) >> 4 * column & 0x007;
+    const Words signs = words_of_row(words, words << 4, row) << (24 - 8 * column) >> 20 & 0x800;
+    return e2m1_values(bits_as<Halves>(magnitudes | signs), 0) * two_to_the(kE2m1Shift) * scales_[row];
+  }
+
+ private:
+  const std::array<LaneWords, kWarpLanes>& codes_;
+  int pair_idx_;
+  Floats scales_[2];
 };
 
 // For the packings of format/block_scaled.h. Each four words of a row come from one of a warp's lanes:

@@ -38,8 +38,10 @@ class AtomReader {
 
   [[nodiscard]] Decoder decoder(int slice_idx, int pair_idx) const {
     const int64_t atom_idx = slice_idx / kAtomSlices;
-    if constexpr (!has_atom_scales(Weights::kPacking)) {
+    if constexpr (!has_atom_scales(Weights::kPacking) && kAtomSlices == 1) {
       return {atoms_[atom_idx], pair_idx};
+    } else if constexpr (!has_atom_scales(Weights::kPacking)) {
+      return {atoms_[atom_idx], pair_idx, slice_idx % kAtomSlices};
     } else if constexpr (kAtomSlices == 1) {
       return {atoms_[atom_idx], scales_[atom_idx * scales_stride_], pair_idx};
     } else {
@@ -113,6 +115,8 @@ void with_reader(Packing packing, const auto& visit) {
       return visit.template operator()<AtomReader<Mxfp4ForFp4, DealtDecoder<Mxfp4ForFp4>>>();
     case Packing::kMxfp8ForFp8:
       return visit.template operator()<AtomReader<Mxfp8ForFp8, DealtDecoder<Mxfp8ForFp8>>>();
+    case Packing::kMxfp4AsFp8ByRow:  // Its atoms are the same.
+    case Packing::kMxfp4AsFp8: return visit.template operator()<AtomReader<Mxfp4AsFp8, Mxfp4AsFp8Decoder>>();
     case Packing::kBf16: return visit.template operator()<RowReader<RowDecoder<Packing::kBf16>>>();
     case Packing::kFp16: return visit.template operator()<RowReader<RowDecoder<Packing::kFp16>>>();
   }

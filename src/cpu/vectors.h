@@ -55,6 +55,21 @@ Value load(const void* address) {
   return value;
 }
 
+// Words i to i + 3 come from address_of(i).
+template <int kCount = kLanes>
+auto load_in_fours(const auto& address_of, int first = 0) {
+  if constexpr (kCount == 4) {
+    using FourWords [[gnu::vector_size(16)]] = uint32_t;
+    return load<FourWords>(address_of(first));
+  } else {
+    const auto low = load_in_fours<kCount / 2>(address_of, first);
+    const auto high = load_in_fours<kCount / 2>(address_of, first + kCount / 2);
+    return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+      return __builtin_shufflevector(low, high, kLane...);
+    }(std::make_integer_sequence<int, kCount>{});
+  }
+}
+
 template <class To, class From>
 To bits_as(From vector) {
   return reinterpret_cast<To>(vector);

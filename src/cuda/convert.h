@@ -19,7 +19,8 @@ struct Queue {
 // One launch, and nothing else on the stream.
 void quantize(const Quantizer& quantizer, Queue queue);
 
-// Calls work(index) for every index of work.extent(), in any order. For DequantizeRun and PackRows.
+// Calls work(index) for every index of work.extent(), in any order. For DequantizeRun and the passes of
+// pack.h.
 template <class Work>
 void for_each(const Work& work, Queue queue);
 

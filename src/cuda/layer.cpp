@@ -1,5 +1,6 @@
 #include "cuda/layer.h"
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
@@ -19,6 +20,7 @@ const void* layer_kernel(Packing packing, Engine engine) {
     case Engine::kCpu: break;
     case Engine::kMma: return mma_kernel(packing);
     case Engine::kWgmma: return wgmma_kernel(packing);
+    case Engine::kWgmmaWide: return wgmma_wide_kernel();
     case Engine::kBlockScaled: return block_scaled_kernel(packing);
   }
   return nullptr;
@@ -70,6 +72,8 @@ GemmOutput fc1_output(const LayerParams& params) {
   const WorkspaceLayout& workspace = params.plan.workspace;
   const Activates activates =
       layout.kind == LayerKind::kGatedExperts ? Activates::kGated : Activates::kUngated;
+  if (params.plan.rounds_in_epilogue)
+    return output_to(params, workspace.intermediate.values, Store::kRounded, activates);
   if (!layout.is_linear() && params.spec.input_format != InputFormat::kNone)
     return output_to(params, workspace.activations, Store::kFp32, activates);
   if (!layout.is_linear()) {
@@ -81,10 +85,11 @@ GemmOutput fc1_output(const LayerParams& params) {
     output.k_part_bytes = workspace.partials.row_bytes;
     return output;
   }
-  const bool is_in_pairs = is_in_runs_of(2, params.call.out, layout.intermediate);
+  const bool is_in_runs =
+      is_in_runs_of(rules_of(params).has_tokens_as_rows ? 8 : 2, params.call.out, layout.intermediate);
   return {.rows = rows_of(params.call.out),
           .k_part_bytes = 0,
-          .store = is_in_pairs ? store_of(params.spec.dtype) : Store::kStridedOut,
+          .store = is_in_runs ? store_of(params.spec.dtype) : Store::kStridedOut,
           .activates = Activates::kNo,
           .is_batch = true};
 }
@@ -99,8 +104,17 @@ GemmOutput fc2_output(const LayerParams& params) {
           .is_batch = true};
 }
 
-CUtensorMap weight_map(const LayerParams& params, const GemmLayout& gemm) {
+CUtensorMap weight_map(const LayerParams& params, int gemm_idx) {
   const ExpertLayout& layout = params.spec.layout;
+  const GemmLayout& gemm = params.gemms[gemm_idx].layout;
+  if (!layout.atom.is_row_major) {
+    const auto [strips, atoms] = params.plan.weight_boxes[gemm_idx];
+    const int strip_bytes = gemm.num_atoms * layout.atom.bytes;
+    if (strips == 0) return {};
+    return strips_tensor_map({params.call.packed + gemm.atoms_offset, layout.num_experts, gemm.num_strips,
+                              strip_bytes, layout.expert_bytes, strip_bytes},
+                             strips, atoms * layout.atom.bytes);
+  }
   const int box_rows = rules_of(params).strip_multiple * kStripRows;
   if (layout.borrows_matrix()) {
     const StridedMatrix& matrix = params.call.matrix;
@@ -111,6 +125,21 @@ CUtensorMap weight_map(const LayerParams& params, const GemmLayout& gemm) {
   return swizzled_tensor_map({params.call.packed + gemm.atoms_offset, layout.num_experts, gemm.num_rows,
                               gemm.k, layout.expert_bytes, gemm.row_bytes},
                              box_rows);
+}
+
+void describe_tokens(LayerParams& params, int gemm_idx) {
+  GemmInput& input = params.gemms[gemm_idx].input;
+  if (!params.plan.copies_tokens_in_bulk || input.is_by_token) return;
+  const TileRules rules = rules_of(params);
+  const int num_rows = params.plan.chunk_tokens * params.call.top_k;
+  // The copy engine is slow to fill rows beyond the matrix, so a box is no taller than it must be.
+  input.box_rows = rules.has_tokens_as_rows
+                       ? std::min(kWarpgroupTokens, num_rows)
+                       : ceil_div(num_rows, ceil_div(num_rows, params.plan.row_tile_tokens));
+  const int64_t row_bytes = input.values.row_bytes;
+  params.token_maps[gemm_idx] = swizzled_tensor_map(
+      {input.values.data, 1, num_rows, input.valid_bytes / 2, row_bytes * num_rows, row_bytes},
+      input.box_rows);
 }
 
 // Of `width` values each.
@@ -137,8 +166,10 @@ LayerParams params_for(const LayerSpec& spec, const LaunchPlan& plan, const Laye
   params.gemms[0] = {layout.fc1, fc1_input(params), fc1_output(params)};
   params.gemms[1] = {layout.fc2, input_from(params, plan.workspace.intermediate, layout.fc2),
                      fc2_output(params)};
-  if (layout.atom.is_row_major) params.weight_maps[0] = weight_map(params, layout.fc1);
-  if (layout.atom.is_row_major && !layout.is_linear()) params.weight_maps[1] = weight_map(params, layout.fc2);
+  for (int gemm_idx = 0; gemm_idx < (layout.is_linear() ? 1 : 2); ++gemm_idx) {
+    describe_tokens(params, gemm_idx);
+    params.weight_maps[gemm_idx] = weight_map(params, gemm_idx);
+  }
   return params;
 }
 

@@ -10,6 +10,7 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 
 #include "common/integers.h"
@@ -51,7 +52,9 @@ enum class Packing : uint8_t {
   kNvfp4ForFp4,
   kMxfp4ForFp4,
   kMxfp4ForFp8,
-  kMxfp8ForFp8
+  kMxfp8ForFp8,
+  kMxfp4AsFp8,
+  kMxfp4AsFp8ByRow
 };
 
 struct AtomShape {
@@ -59,6 +62,7 @@ struct AtomShape {
   int k, bytes;
   bool is_row_major;
   bool has_scales_apart;  // In a table of AtomScales.
+  bool has_row_scales;    // Whatever the format.
 };
 
 // FP32 scales of an atom's even and odd rows. Inside the atom they would push the next one off its cache
@@ -75,7 +79,10 @@ struct alignas(16) GemmScales {
   // The stored scale of this GEMM's input, or 1. NVFP4 inputs are multiplied by it here. A static FP8
   // scale instead becomes the scale of each of the input's blocks.
   float input;
-  float unused;
+  // These say which main loops would be wrong for this matrix, and each packing's finish_row() says when.
+  // Weights can change under a live graph, so the kernel reads them, and not the host.
+  bool is_irregular = false;
+  bool needs_second_sums = false;
 };
 
 // One of an expert's matrices. Offsets are in bytes from the start of the expert.
@@ -92,6 +99,25 @@ struct GemmLayout {
   }
   [[nodiscard]] constexpr int64_t atom_scale_offset(int strip_idx, int atom_idx) const {
     return atom_scales_offset + (int64_t{atom_idx} * num_strips + strip_idx) * int64_t{sizeof(AtomScales)};
+  }
+};
+
+// One packed matrix of one expert.
+struct PackedGemm {
+  std::byte* expert;
+  const GemmLayout& layout;
+
+  template <class Value>
+  [[nodiscard]] constexpr Value* at(int64_t offset) const {
+    return static_cast<Value*>(static_cast<void*>(expert + offset));
+  }
+  [[nodiscard]] constexpr GemmScales& header() const { return *at<GemmScales>(layout.scales_offset); }
+  template <class Atom>
+  [[nodiscard]] constexpr Atom& atom(int strip_idx, int atom_idx) const {
+    return *at<Atom>(layout.atom_offset(strip_idx, atom_idx, sizeof(Atom)));
+  }
+  [[nodiscard]] constexpr AtomScales& atom_scales(int strip_idx, int atom_idx) const {
+    return *at<AtomScales>(layout.atom_scale_offset(strip_idx, atom_idx));
   }
 };
 
@@ -136,16 +162,17 @@ constexpr ExpertLayout expert_layout(const LayoutRequest& request) {
     const int64_t weight_bytes = layout.borrows_matrix() ? 0 : int64_t{num_strips} * num_atoms * atom.bytes;
     const int64_t scale_bytes = int64_t{num_strips} * num_atoms * int64_t{sizeof(AtomScales)};
     const int64_t column_bytes = int64_t{num_strips} * kStripRows * int64_t{sizeof(float)};
-    return GemmLayout{.num_rows = num_rows,
-                      .k = k,
-                      .num_strips = num_strips,
-                      .num_atoms = num_atoms,
-                      .row_bytes = atom.is_row_major ? num_atoms * atom.bytes / kStripRows : 0,
-                      .scales_offset = scales_offset,
-                      .atoms_offset = take(weight_bytes),
-                      .atom_scales_offset = atom.has_scales_apart ? take(scale_bytes) : 0,
-                      .row_scales_offset = request.has_row_scales ? take(column_bytes) : 0,
-                      .biases_offset = has_biases ? take(column_bytes) : 0};
+    return GemmLayout{
+        .num_rows = num_rows,
+        .k = k,
+        .num_strips = num_strips,
+        .num_atoms = num_atoms,
+        .row_bytes = atom.is_row_major ? num_atoms * atom.bytes / kStripRows : 0,
+        .scales_offset = scales_offset,
+        .atoms_offset = take(weight_bytes),
+        .atom_scales_offset = atom.has_scales_apart ? take(scale_bytes) : 0,
+        .row_scales_offset = request.has_row_scales || atom.has_row_scales ? take(column_bytes) : 0,
+        .biases_offset = has_biases ? take(column_bytes) : 0};
   };
   const int fc1_rows = request.intermediate * (request.kind == LayerKind::kGatedExperts ? 2 : 1);
   layout.fc1 = gemm(fc1_rows, request.hidden, 0, request.has_fc1_biases);

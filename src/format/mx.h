@@ -18,7 +18,7 @@ namespace moesaic {
 template <class Codes, Packing kPackingName>
 struct Mx : Codes {
   static constexpr Packing kPacking = kPackingName;
-  static constexpr PackingTraits kTraits{.takes_rounded_inputs = kPacking == Packing::kMxfp4};
+  static constexpr PackingTraits kTraits{};
   static constexpr int kWeightsPerScale = 32;
   static constexpr float kDecodeFactor = 1;
   static constexpr int kMaxScaleByte = 254 - Codes::kCodeShift;  // Once the matrix's share is taken out.

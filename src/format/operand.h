@@ -31,6 +31,7 @@ constexpr int atom_k(Operand operand) { return operand == Operand::kE4m3 ? kFp8A
 // One token's share of an atom's K.
 constexpr int token_bytes(Operand operand) { return atom_k(operand) * bits_of(operand) / 8; }
 
+constexpr int kStepBytes = 32;  // Of a token, for any MMA.
 constexpr int kVectorBytes = 16;
 constexpr int kLineBytes = 128;  // Of the caches, and across all banks of shared memory.
 

@@ -84,4 +84,21 @@ struct PackRows {
   }
 };
 
+// The last pass, at index (expert, the GEMM's row), for the packings that have one.
+struct FinishRows {
+  ExpertLayout layout;
+  GemmLayout gemm;
+  std::byte* packed;
+
+  [[nodiscard]] constexpr StackIndex extent() const { return {layout.num_experts, gemm.num_rows, 1}; }
+
+  constexpr void operator()(StackIndex index) const {
+    const PackedGemm matrix{packed + index.matrix * layout.expert_bytes, gemm};
+    with_packing(layout.atom.packing, [&]<WeightPolicy Weights> {
+      if constexpr (requires { Weights::finish_row(matrix, 0); })
+        Weights::finish_row(matrix, static_cast<int>(index.row));
+    });
+  }
+};
+
 }  // namespace moesaic

@@ -9,6 +9,7 @@
 #include "format/fp8.h"
 #include "format/layout.h"
 #include "format/mx.h"
+#include "format/mxfp4_as_fp8.h"
 #include "format/nvfp4.h"
 #include "moesaic/formats.h"
 
@@ -39,6 +40,8 @@ constexpr decltype(auto) with_packing(Packing packing, Visitor visit) {
     case Packing::kMxfp4ForFp4: return visit.template operator()<Mxfp4ForFp4>();
     case Packing::kMxfp4ForFp8: return visit.template operator()<Mxfp4ForFp8>();
     case Packing::kMxfp8ForFp8: return visit.template operator()<Mxfp8ForFp8>();
+    case Packing::kMxfp4AsFp8: return visit.template operator()<Mxfp4AsFp8>();
+    case Packing::kMxfp4AsFp8ByRow: return visit.template operator()<Mxfp4AsFp8ByRow>();
     case Packing::kBf16: return visit.template operator()<Bf16Rows>();
     case Packing::kFp16: return visit.template operator()<Fp16Rows>();
   }
@@ -56,6 +59,14 @@ constexpr bool has_atom_scales(Packing packing) { return traits_of(packing).has_
 constexpr bool is_block_scaled(Packing packing) {
   return traits_of(packing).block_scaled_operand.has_value();
 }
+constexpr bool is_mxfp4_as_fp8(Packing packing) {
+  return packing == Packing::kMxfp4AsFp8 || packing == Packing::kMxfp4AsFp8ByRow;
+}
+// Whether each atom's products are summed apart, and then scaled in FP32.
+constexpr bool has_second_sums(Packing packing) {
+  const PackingTraits traits = traits_of(packing);
+  return traits.has_atom_scales || (traits.operand == Operand::kE4m3 && !traits.sums_all_of_k);
+}
 constexpr bool takes_rounded_inputs(Packing packing) { return traits_of(packing).takes_rounded_inputs; }
 
 constexpr AtomShape atom_shape(Packing packing) {
@@ -63,16 +74,20 @@ constexpr AtomShape atom_shape(Packing packing) {
           .k = atom_k(traits_of(packing).operand),
           .bytes = with_packing(packing, [&]<class Weights> { return int{sizeof(typename Weights::Atom)}; }),
           .is_row_major = is_row_major(packing),
-          .has_scales_apart = has_atom_scales(packing)};
+          .has_scales_apart = has_atom_scales(packing),
+          .has_row_scales = traits_of(packing).has_row_scales};
 }
 
-constexpr Packing packing_for(Format format, InputFormat input_format) {
+// `k` is the layer's longest.
+constexpr Packing packing_for(Format format, InputFormat input_format, int64_t k = 0) {
   const bool is_rounded = input_format != InputFormat::kNone;
   switch (format) {
     case Format::kNvfp4: return is_rounded ? Packing::kNvfp4ForFp4 : Packing::kNvfp4;
     case Format::kMxfp4:
       if (input_format == InputFormat::kMxfp4) return Packing::kMxfp4ForFp4;
-      return input_format == InputFormat::kMxfp8 ? Packing::kMxfp4ForFp8 : Packing::kMxfp4;
+      if (input_format == InputFormat::kMxfp8) return Packing::kMxfp4ForFp8;
+      if (input_format == InputFormat::kFp8Channel && k <= kMaxSummedK) return Packing::kMxfp4AsFp8ByRow;
+      return is_rounded ? Packing::kMxfp4AsFp8 : Packing::kMxfp4;
     case Format::kMxfp8: return is_rounded ? Packing::kMxfp8ForFp8 : Packing::kMxfp8;
     case Format::kBf16: return Packing::kBf16;
     case Format::kFp16: return Packing::kFp16;

@@ -17,9 +17,13 @@ struct PackingTraits {
   bool takes_rounded_inputs = false;
   bool is_row_major = false;
   bool has_atom_scales = false;  // In a table of AtomScales.
+  bool has_row_scales = false;   // Whatever the format.
+  bool sums_all_of_k = false;    // In the FP8 tensor cores, which keep fewer bits than FP32 has.
   int layout_version = 1;        // Packed bytes are stored data, so this rises whenever they change.
 };
 
+// pack() ORs a row into an atom. A policy may also have finish_row(), for when a whole matrix has been
+// packed.
 template <class Weights>
 concept WeightPolicy = requires(const RowOfAtom& row, typename Weights::Atom& atom) {
   { Weights::kPacking } -> std::convertible_to<Packing>;

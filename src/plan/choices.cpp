@@ -1,5 +1,5 @@
-// The thresholds here were measured on an H100, on the benchmark's shapes. The rules for block_scaled follow
-// from sizes alone: no SM120 has timed them.
+// The thresholds here were measured on an H100 or an H200, on the benchmark's shapes. The rules for
+// block_scaled follow from sizes alone: no SM120 has timed them.
 #include "plan/choices.h"
 
 #include <algorithm>
@@ -14,6 +14,13 @@ namespace {
 
 // A tile this wide runs at three quarters of the rate of the widest.
 constexpr int kEfficientTokens = 64;
+
+constexpr int kNarrowTokens = 2 * kOctetTokens;
+
+// Whether narrow tiles of at most two strips cover a linear layer in one wave.
+bool has_few_strips(const ExpertLayout& layout, int64_t num_tokens, int num_blocks) {
+  return ceil_div(num_tokens, kNarrowTokens) * layout.fc1.num_strips <= 2 * num_blocks;
+}
 
 int64_t expert_weight_bytes(const ExpertLayout& layout) {
   const int64_t num_atoms = int64_t{layout.fc1.num_strips} * layout.fc1.num_atoms +
@@ -30,50 +37,54 @@ int64_t weight_bytes(const Work& work) {
 
 TileSize Work::typical_fc1_tile(const LaunchPlan& plan) const {
   const GemmLayout& gemm = spec.layout.fc1;
-  const int num_rows = typical_rows(plan.row_tile_tokens);
+  const int num_rows = typical_rows(plan.row_tile_tokens), num_atoms = ceil_div(gemm.num_atoms, plan.k_parts);
+  if (rules.has_tokens_as_rows) return {plan.fc1_tile_strips, token_rows_for(rules, num_rows), num_atoms};
+  if (plan.rounds_in_epilogue) return {std::min(plan.fc1_tile_strips, gemm.num_strips), num_rows, num_atoms};
   const int num_tiles = tiles_per_row_tile(rules, num_blocks, gemm.num_strips, plan.fc1_tile_strips,
                                            ceil_div(num_pairs, num_rows) * plan.k_parts);
   return {.num_strips = round_up(ceil_div(gemm.num_strips, num_tiles), rules.strip_multiple),
           .num_tokens = num_rows,
-          .num_atoms = ceil_div(gemm.num_atoms, plan.k_parts)};
+          .num_atoms = num_atoms};
 }
 
 // Up to about ten tokens an expert, wgmma's fixed cost for each instruction outweighs its rate. With few
 // tokens in all, mma also has the finer tiles. Its FP8 form is emulated on Hopper.
 Engine choose_engine(const ExpertLayout& layout, Batch batch, const DeviceSpec& gpu) {
-  if (has_engine(gpu.architecture, Engine::kBlockScaled) &&
-      has_engine(layout.atom.packing, Engine::kBlockScaled))
+  const Packing packing = layout.atom.packing;
+  if (has_engine(gpu.architecture, Engine::kBlockScaled) && has_engine(packing, Engine::kBlockScaled))
     return Engine::kBlockScaled;
   if (!has_engine(gpu.architecture, Engine::kWgmma)) return Engine::kMma;
-  const bool is_fp8 = layout.atom.packing == Packing::kFp8ForFp8;
-  if (layout.is_linear()) {
-    // A matrix this tall needs no fine tiles. These packings then gain 4%, where MXFP8's loses.
-    const Packing packing = layout.atom.packing;
-    const bool is_tall = layout.fc1.num_strips > 8 * gpu.num_sms;
-    const bool gains = is_fp8 || packing == Packing::kNvfp4 || packing == Packing::kMxfp4;
-    const bool is_decode = batch.num_tokens <= (is_fp8 ? 1 : 2) * kOctetTokens;
-    return is_decode && !(is_tall && gains) ? Engine::kMma : Engine::kWgmma;
+  const bool is_fp8 = traits_of(packing).operand == Operand::kE4m3,
+             may_be_wide = has_engine(packing, Engine::kWgmmaWide);
+  const int64_t num_tokens = batch.num_tokens, num_pairs = num_tokens * batch.top_k;
+  if (!layout.is_linear()) {
+    if (may_be_wide && num_pairs >= int64_t{kWarpgroupTokens} * layout.num_experts) return Engine::kWgmmaWide;
+    const bool is_decode = num_tokens <= kOctetTokens || num_pairs <= int64_t{10} * layout.num_experts;
+    return is_decode && !is_fp8 ? Engine::kMma : Engine::kWgmma;
   }
-  if (is_fp8) return Engine::kWgmma;
-  const bool is_decode =
-      batch.num_tokens <= kOctetTokens || batch.num_tokens * batch.top_k <= int64_t{10} * layout.num_experts;
-  return is_decode ? Engine::kMma : Engine::kWgmma;
+  // A matrix this tall needs no fine tiles. These packings then gain 4%, where MXFP8's loses.
+  const bool is_tall = layout.fc1.num_strips > 8 * gpu.num_sms;
+  const bool gains = is_fp8 || packing == Packing::kNvfp4 || packing == Packing::kMxfp4;
+  if (may_be_wide && num_tokens > (is_tall ? kWarpgroupTokens : kNarrowTokens)) return Engine::kWgmmaWide;
+  const bool is_decode = num_tokens <= (is_fp8 ? kOctetTokens : kNarrowTokens);
+  const bool is_short = !is_fp8 && has_few_strips(layout, num_tokens, gpu.num_sms);
+  return (is_decode && !(is_tall && gains)) || is_short ? Engine::kMma : Engine::kWgmma;
 }
 
-// Blocks share a linear layer's K if some would otherwise have no tile. Adding the parts up takes about
+// Blocks share a linear layer's K if some would otherwise have no tile. Adding the parts up takes over
 // two microseconds, so the strips must be long enough to repay it.
 int choose_k_parts(const Work& work) {
   const TileRules& rules = work.rules;
   const GemmLayout& gemm = work.spec.layout.fc1;
   const int least_strip_bytes = rules.splits_k ? 256 * 1024 : 32 * 1024;
   if (gemm.num_atoms * rules.atom_bytes < least_strip_bytes) return 1;
-  // Uncut, a tall matrix keeps many blocks busy, each with one warpgroup, whose time goes by its atoms.
-  if (!rules.splits_k && gemm.num_strips >= work.num_blocks && gemm.num_atoms < 56) return 1;
+  // Up to this K, short tiles whose warpgroups share it do better, unless even those are few.
+  if (!rules.splits_k && gemm.k <= 4096 &&
+      kMaxKParts * work.num_linear_tiles(kNarrowTokens, kWarpgroupStrips) > work.num_blocks)
+    return 1;
   const int64_t num_tiles = work.num_linear_tiles(std::min(rules.warp_tokens, kEfficientTokens),
                                                   rules.splits_k ? 1 : kMaxTileStrips);
-  const int num_parts = std::clamp(static_cast<int>(work.num_blocks / num_tiles), 1, kMaxKParts);
-  // Half the strips do as well as half of K, unless K is long.
-  return !rules.splits_k && num_parts == 2 && gemm.num_atoms <= 64 ? 1 : num_parts;
+  return std::clamp(static_cast<int>(work.num_blocks / num_tiles), 1, kMaxKParts);
 }
 
 // Claims even out the blocks' speeds, but in a short launch a block claims several tasks before it has
@@ -91,16 +102,41 @@ bool chooses_to_deal(const Work& work, const LaunchPlan& plan) {
 // where a block has few tiles: in a linear layer, or with few pairs.
 bool chooses_to_round_in_tiles(const Work& work) { return work.num_pairs <= 24; }
 
+// In a strip engine the results take room from the ring, which a tile of many tokens needs for its stages.
+// Such tiles cannot be cut to suit the grid either, so there must be plenty.
+bool chooses_to_round_in_epilogue(const Work& work, const LaunchPlan& plan) {
+  if (work.rules.has_tokens_as_rows) return true;
+  const int num_rows = work.typical_rows(plan.row_tile_tokens);
+  const int num_tiles =
+      ceil_div(work.num_pairs, num_rows) * ceil_div(work.spec.layout.fc1.num_strips, kMaxTileStrips);
+  return num_rows <= kEfficientTokens && num_tiles >= 2 * work.num_blocks;
+}
+
+// A bulk copy has a fixed cost, which a stage of few tokens does not repay.
+bool chooses_to_copy_in_bulk(const Work& work, const LaunchPlan& plan) {
+  return plan.engine == Engine::kWgmma && work.typical_rows(plan.row_tile_tokens) >= 48;
+}
+
 // Each addition rounds to 16 bits, so the error grows with top-k. What is saved is the sum's pass over
 // the partial rows, which shows only beside a short FC2.
 bool chooses_to_add_atomically(const Work& work) {
-  return work.num_pairs >= 4096 && work.top_k <= 10 && work.spec.layout.intermediate <= 1024;
+  return !work.rules.has_tokens_as_rows && work.num_pairs >= 4096 && work.top_k <= 10 &&
+         work.spec.layout.intermediate <= 1024;
 }
 
 int choose_row_tile_tokens(const Work& work, const LaunchPlan& plan) {
   const TileRules& rules = work.rules;
   const int full = std::min(rules.max_tokens(), kFullTileTokens);
   if (work.spec.layout.is_linear()) {
+    const int num_parts = plan.k_parts;
+    if (rules.has_tokens_as_rows) {  // A square tile reads least.
+      return 2 * work.num_linear_tiles(full, kMaxTileStrips / 2) * num_parts > work.num_blocks
+                 ? full
+                 : kWarpgroupTokens;
+    }
+    if (plan.engine == Engine::kMma &&
+        has_few_strips(work.spec.layout, work.num_tokens, work.num_blocks / num_parts))
+      return kNarrowTokens;
     // Where tiles are still few, fewer tokens in each read less than fewer strips would.
     const int num_blocks = work.num_blocks / plan.k_parts;
     if (2 * work.num_linear_tiles(kEfficientTokens / 2) <= num_blocks) return kEfficientTokens / 2;
@@ -133,7 +169,16 @@ int choose_tile_strips(const Work& work, const LaunchPlan& plan, int most_rows, 
 // one.
 int choose_fc1_tile_strips(const Work& work, const LaunchPlan& plan) {
   const ExpertLayout& layout = work.spec.layout;
-  if (layout.is_linear() || work.num_pairs > 6 * layout.num_experts) return plan.fc2_tile_strips;
+  if (layout.is_linear() && work.rules.has_tokens_as_rows) {
+    int strips = kMaxTileStrips;
+    while (strips > 2 &&
+           work.num_linear_tiles(plan.row_tile_tokens, strips / 2) * plan.k_parts <= work.num_blocks)
+      strips /= 2;
+    return strips;
+  }
+  if (layout.is_linear() || work.rules.has_tokens_as_rows || is_mxfp4_as_fp8(layout.atom.packing) ||
+      work.num_pairs > 6 * layout.num_experts)
+    return plan.fc2_tile_strips;
   constexpr int kHalf = kMaxTileStrips / 2;
   const int num_tiles = std::min(work.num_pairs, layout.num_experts) * ceil_div(layout.fc1.num_strips, kHalf);
   return work.rules.splits_k && !plan.deals_tasks && 2 * num_tiles < 5 * work.num_blocks ? kHalf / 2 : kHalf;
@@ -152,7 +197,11 @@ int choose_num_stages(const Work& work, const LaunchPlan& plan, int most_rows, i
   const bool holds_two =
       2 * bytes_of(rules, {plan.fc2_tile_strips, num_rows, 1}) <= stage_bytes_for(kNumLarge, ring_bytes);
   if (work.spec.layout.fc1.num_atoms == 1) return kMaxStages;
-  if (work.spec.layout.is_linear() && plan.engine == Engine::kWgmma) {
+  if (rules.has_tokens_as_rows) return kNumLarge;
+  if (!rules.splits_k && (work.spec.layout.is_linear() || is_mxfp4_as_fp8(rules.packing))) {
+    if (work.spec.layout.is_linear() && plan.k_parts == 1 &&
+        2 * work.typical_fc1_tile(plan).num_strips <= kMaxTileStrips)
+      return kNumHuge;
     const auto stage_atoms = [&](int num_stages) {
       return stage_shape(rules, work.typical_fc1_tile(plan), stage_bytes_for(num_stages, ring_bytes)).atoms;
     };
@@ -163,6 +212,12 @@ int choose_num_stages(const Work& work, const LaunchPlan& plan, int most_rows, i
   if (!rules.splits_k) return kNumLarge;
   if (plan.deals_tasks) return weight_bytes(work) <= kMaxShortBytes ? num_small : kNumLarge;
   return ring_bytes >= kNumHuge * kHugeStageBytes ? kNumHuge : kNumLarge;
+}
+
+// Where later bands are rounded late, the first should be about one wave of tiles.
+int choose_band_row_tiles(const Work& work, const LaunchPlan& plan) {
+  if (!work.rules.has_tokens_as_rows) return 16;
+  return std::max(8, work.num_blocks / ceil_div(work.spec.layout.fc1.num_strips, plan.fc1_tile_strips));
 }
 
 // What memory delivers while a block waits for the kernel before. Routing, rounding and the first use of a
@@ -194,6 +249,8 @@ int choose_quantize_tasks(const Work& work, const LaunchPlan& plan) {
 int choose_rounded_items(const Work& work, const LaunchPlan& plan, int width) {
   if (work.spec.input_format == InputFormat::kFp8Channel) return 1;  // Its scale spans the row.
   const int segments = ceil_div(width, kSegmentColumns);
+  if (work.rules.operand == Operand::kE4m3)
+    return ceil_div(segments, kBatchSegments);  // Short ones take as long.
   const int num_warps = work.rules.math_warps * (plan.rounds_in_tiles ? 1 : work.num_blocks);
   return ceil_div(segments,
                   std::clamp(ceil_div(work.num_pairs / work.top_k * segments, num_warps), 1, kBatchSegments));

@@ -39,11 +39,14 @@ struct Work {
 int choose_k_parts(const Work& work);
 bool chooses_to_deal(const Work& work, const LaunchPlan& plan);
 bool chooses_to_round_in_tiles(const Work& work);
+bool chooses_to_round_in_epilogue(const Work& work, const LaunchPlan& plan);
+bool chooses_to_copy_in_bulk(const Work& work, const LaunchPlan& plan);
 bool chooses_to_add_atomically(const Work& work);
 int choose_row_tile_tokens(const Work& work, const LaunchPlan& plan);
 int choose_tile_strips(const Work& work, const LaunchPlan& plan, int most_rows, int ring_bytes);
 int choose_fc1_tile_strips(const Work& work, const LaunchPlan& plan);
 int choose_num_stages(const Work& work, const LaunchPlan& plan, int most_rows, int ring_bytes);
+int choose_band_row_tiles(const Work& work, const LaunchPlan& plan);
 int choose_prefetch_bytes(const Work& work, const LaunchPlan& plan);
 int choose_quantize_tasks(const Work& work, const LaunchPlan& plan);
 int choose_rounded_items(const Work& work, const LaunchPlan& plan, int width);

@@ -37,6 +37,14 @@ constexpr int kFewestMaxTokens = 48;  // FP8's with mma: with more, SM120 would 
 constexpr BlockShape kStripBlock{
     .math_warps = kMaxTileStrips, .token_warps = 2, .math_registers = 104, .other_registers = 64};
 
+// Two warpgroups, each with registers for the sums of 64 tokens by 256 weights, and for half as many again.
+constexpr BlockShape kWideBlock{
+    .math_warps = 8, .token_warps = 2, .math_registers = 216, .other_registers = 72};
+constexpr int kWarpgroupTokens = 64;
+
+// Under wgmma, warpgroups may share the K of a tile that has no more tokens than this.
+constexpr int kMaxWarpgroupSplitTokens = 64;
+
 struct EngineSpec {
   Engine engine;
   int first_architecture, last_architecture;
@@ -47,6 +55,7 @@ struct EngineSpec {
 constexpr std::array kEngines{
     EngineSpec{Engine::kMma, 90, 121, "SM90 and later have", kStripBlock},
     EngineSpec{Engine::kWgmma, 90, 90, "SM90 has", kStripBlock},
+    EngineSpec{Engine::kWgmmaWide, 90, 90, "SM90 has", kWideBlock},
     EngineSpec{Engine::kBlockScaled, 120, 121, "SM120 and SM121 have", kStripBlock},
 };
 
@@ -68,6 +77,7 @@ constexpr bool has_engine(Packing packing, Engine engine) {
     case Engine::kCpu:
     case Engine::kMma:
     case Engine::kWgmma: return true;
+    case Engine::kWgmmaWide: return packing == Packing::kFp8ForFp8;
     case Engine::kBlockScaled: return is_block_scaled(packing) || packing == Packing::kFp8ForFp8;
   }
   __builtin_unreachable();
@@ -84,7 +94,12 @@ struct TileRules {
   int min_token_rows = 1;      // The rows of tokens that a stage has room for, however few there are.
   bool splits_k = false;       // Whether warps that have no strip of their own may share another's K.
   bool splits_tokens = false;  // Or, two to a strip, its tokens.
+  bool splits_k_by_warpgroups = false;  // Only where the plan asks.
+  // Tokens are the MMA's rows, 64 at a time. A tile then has a power of two of strips, some perhaps empty.
+  bool has_tokens_as_rows = false;
+  bool may_round_in_epilogue = false;  // FC1's results, for FC2.
 
+  [[nodiscard]] constexpr bool may_split_k() const { return splits_k || splits_k_by_warpgroups; }
   [[nodiscard]] constexpr int max_tokens() const { return (splits_tokens ? 2 : 1) * warp_tokens; }
 };
 
@@ -100,8 +115,16 @@ constexpr TileRules tile_rules(Engine engine, Packing packing) {
       rules.splits_k = true;
       break;
     case Engine::kWgmma:
-      rules.warp_tokens = traits.has_atom_scales ? 96 : kFullTileTokens;
+      rules.warp_tokens = has_second_sums(packing) ? 96 : kFullTileTokens;
       rules.strip_multiple = kWarpgroupStrips, rules.min_token_rows = kOctetTokens;
+      rules.splits_k_by_warpgroups = true;
+      // The results take room from the ring, which costs other operands more than their quantize tasks do.
+      rules.may_round_in_epilogue = traits.operand == Operand::kE4m3;
+      break;
+    case Engine::kWgmmaWide:
+      rules.warp_tokens = kFullTileTokens;
+      rules.strip_multiple = 2, rules.min_token_rows = kOctetTokens;
+      rules.has_tokens_as_rows = rules.may_round_in_epilogue = true;
       break;
     case Engine::kBlockScaled:
       rules.operand = traits.block_scaled_operand.value_or(traits.operand);

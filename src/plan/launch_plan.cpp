@@ -2,6 +2,7 @@
 #include "plan/launch_plan.h"
 
 #include <algorithm>
+#include <bit>
 #include <optional>
 
 #include "common/integers.h"
@@ -47,6 +48,7 @@ int nearest_k_parts(const Work& work, int wanted) {
 
 // The workspace has no counters for smaller row tiles of an expert's rows.
 int nearest_row_tile_tokens(const Work& work, int wanted) {
+  if (work.rules.has_tokens_as_rows) return wanted > kWarpgroupTokens ? kFullTileTokens : kWarpgroupTokens;
   const int fewest = work.spec.layout.is_linear() ? 2 * kOctetTokens : kFewestMaxTokens;
   return std::clamp(wanted, fewest, work.rules.max_tokens()) / kOctetTokens * kOctetTokens;
 }
@@ -54,7 +56,8 @@ int nearest_row_tile_tokens(const Work& work, int wanted) {
 // Smaller tiles must not be too many for the kernel to number.
 int nearest_tile_strips(const Work& work, int most_pairs, int wanted, int most) {
   const int multiple = work.rules.strip_multiple;
-  const int strips = std::clamp(wanted, multiple, most) / multiple * multiple;
+  int strips = std::clamp(wanted, multiple, most) / multiple * multiple;
+  if (work.rules.has_tokens_as_rows) strips = static_cast<int>(std::bit_floor<unsigned>(strips));
   return int64_t{most_pairs} * ceil_div(work.spec.layout.fc1.num_strips, strips) <= kMaxQuotientValue ? strips
                                                                                                       : most;
 }
@@ -68,9 +71,10 @@ bool leaves_two_stages(const TileRules& rules, int side_bytes, int row_tile_toke
 
 // The room for all of a tile's tokens, or nothing if tiles cannot round them.
 std::optional<int> rounding_tile_bytes(const Work& work, const DeviceSpec& gpu) {
-  constexpr int64_t kMaxTileSegments = 128;
+  constexpr int64_t kMaxTileSegments = 256;
   const ExpertLayout& layout = work.spec.layout;
-  if (work.spec.input_format == InputFormat::kNone || work.num_tokens > kMaxRoundingTileTokens)
+  if (work.spec.input_format == InputFormat::kNone || work.rules.has_tokens_as_rows ||
+      work.num_tokens > kMaxRoundingTileTokens)
     return std::nullopt;
   const auto num_tokens = static_cast<int>(work.num_tokens);
   const int num_atoms = std::max(layout.fc1.num_atoms, layout.fc2.num_atoms);
@@ -87,15 +91,32 @@ std::optional<int> row_target_bytes(const TileRules& rules, int row_tile_tokens,
   return leaves_two_stages(rules, bytes, row_tile_tokens, gpu) ? std::optional(bytes) : std::nullopt;
 }
 
-// Sizes the tiles, and the stages that they pass through. A stage holds at least one atom of the largest
-// tile.
-void plan_ring(const Work& work, const PlanHints& hints, int ring_bytes, LaunchPlan& plan) {
-  const int most_pairs = plan.chunk_tokens * work.top_k,
-            most_rows = std::min(plan.row_tile_tokens, most_pairs);
-  plan.fc2_tile_strips = choose_tile_strips(work, plan, most_rows, ring_bytes);
+// The room for an FC1 tile's results, or nothing if it cannot round them. A tile of all the strips holds one
+// whole block of any format, unless a scale spans the row.
+std::optional<int> result_bytes(const Work& work, const LaunchPlan& plan, const DeviceSpec& gpu) {
+  const InputFormat format = work.spec.input_format;
+  if (!work.rules.may_round_in_epilogue || work.spec.layout.kind != LayerKind::kGatedExperts ||
+      format == InputFormat::kFp8Channel)
+    return std::nullopt;
+  if (work.rules.has_tokens_as_rows) return 0;  // They stay in registers.
+  const int bytes = round_up(plan.row_tile_tokens * kResultRowFloats * int{sizeof(float)}, kStageAlignment);
+  const int stage_bytes = stage_bytes_for(3, gpu.shared_bytes - kControlBytes - bytes);
+  const bool fits = plan.row_tile_tokens <= work.rules.warp_tokens &&
+                    bytes_of(work.rules, {kMaxTileStrips, plan.row_tile_tokens, 1}) <= stage_bytes;
+  return fits ? std::optional(bytes) : std::nullopt;
+}
+
+void plan_tiles(const Work& work, const PlanHints& hints, int ring_bytes, LaunchPlan& plan) {
+  const int most_pairs = plan.chunk_tokens * work.top_k;
+  plan.fc2_tile_strips =
+      choose_tile_strips(work, plan, std::min(plan.row_tile_tokens, most_pairs), ring_bytes);
   const int fc1_strips = hints.tile_rows ? *hints.tile_rows / kStripRows : choose_fc1_tile_strips(work, plan);
   plan.fc1_tile_strips = nearest_tile_strips(work, most_pairs, fc1_strips, plan.fc2_tile_strips);
+}
 
+// A stage holds at least one atom of the largest tile.
+void plan_ring(const Work& work, const PlanHints& hints, int ring_bytes, LaunchPlan& plan) {
+  const int most_rows = std::min(plan.row_tile_tokens, plan.chunk_tokens * work.top_k);
   const int most_strips = work.spec.layout.is_linear() ? plan.fc1_tile_strips : plan.fc2_tile_strips;
   const int least_bytes = bytes_of(work.rules, {most_strips, most_rows, 1});
   plan.num_stages =
@@ -104,22 +125,36 @@ void plan_ring(const Work& work, const PlanHints& hints, int ring_bytes, LaunchP
   plan.stage_bytes = stage_bytes_for(plan.num_stages, ring_bytes);
 }
 
+WeightBox box_for(const TileRules& rules, TileSize tile, const LaunchPlan& plan) {
+  if (rules.has_tokens_as_rows) return {tile.num_strips, 1};
+  if (is_row_major(rules.packing) || token_bytes(rules.operand) != kLineBytes ||
+      2 * tile.num_strips <= kMaxTileStrips || tile.num_atoms == 0)
+    return {};
+  const int atoms = stage_shape(rules, tile, plan.stage_bytes).atoms;
+  return atoms < tile.num_atoms && atoms * rules.atom_bytes <= kMaxBoxStripBytes
+             ? WeightBox{tile.num_strips, atoms}
+             : WeightBox{};
+}
+
 // Cuts up the tasks that are not tiles.
 void plan_items(const Work& work, bool is_expert_parallel, LaunchPlan& plan) {
   const ExpertLayout& layout = work.spec.layout;
-  const bool quantizes_hidden =
-      !layout.is_linear() && work.spec.input_format != InputFormat::kNone && !plan.rounds_in_tiles;
+  const bool quantizes_hidden = !layout.is_linear() && work.spec.input_format != InputFormat::kNone &&
+                                !plan.rounds_in_tiles && !plan.rounds_in_epilogue;
   const int sum_columns = !layout.is_linear() || plan.k_parts > 1 ? layout.output_columns() : 0;
   plan.row_tile_quantize_tasks = quantizes_hidden ? choose_quantize_tasks(work, plan) : 0;
   plan.row_items = {.input = choose_rounded_items(work, plan, layout.hidden),
                     .hidden = choose_rounded_items(work, plan, layout.intermediate),
-                    .sum = ceil_div(sum_columns, is_expert_parallel ? kBatchColumns : kSegmentColumns)};
+                    .sum = ceil_div(sum_columns, is_expert_parallel ? kBatchColumns
+                                                                    : sum_segments(work.rules.math_warps) *
+                                                                          kSegmentColumns)};
 }
 
 }  // namespace
 
 CallTraits traits_of(const LayerCall& call, const LayerSpec& spec) {
   return {.has_tokens_in_vectors = is_in_vectors(call.x, spec.layout.hidden),
+          .has_separate_rows = call.x.row_stride >= spec.layout.hidden,
           .has_quantized_tokens = call.has_quantized_tokens(),
           // It is cleared before x has been read.
           .can_add_to_out =
@@ -168,10 +203,32 @@ LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu
     side_bytes = row_target_bytes(work.rules, plan.row_tile_tokens, gpu);
     plan.adds_atomically = side_bytes.has_value();
   }
-  plan.ring_offset = kControlBytes + round_up(side_bytes.value_or(0), kStageAlignment);
+  const auto ring_bytes = [&] {
+    return gpu.shared_bytes - kControlBytes - round_up(side_bytes.value_or(0), kStageAlignment);
+  };
+  plan_tiles(work, hints, ring_bytes(), plan);
+  if (!side_bytes && plan.fc1_tile_strips == kMaxTileStrips && chooses_to_round_in_epilogue(work, plan)) {
+    side_bytes = result_bytes(work, plan, gpu);
+    plan.rounds_in_epilogue = side_bytes.has_value();
+  }
+  plan.ring_offset = gpu.shared_bytes - ring_bytes();
+  // Other chunks' tiles, and experts', vary in their rows.
+  const bool has_one_shape = layout.is_linear() && plan.chunk_tokens == num_tokens && !plan.rounds_in_tiles;
+  plan.copies_tokens_in_bulk =
+      work.rules.has_tokens_as_rows || (chooses_to_copy_in_bulk(work, plan) && has_one_shape &&
+                                        (plan.quantizes_input || call.has_separate_rows));
+  // Experts that are held to wgmma add up K in one order, whatever the batch.
+  plan.warpgroups_share_k = work.rules.splits_k_by_warpgroups && (layout.is_linear() || !options.engine);
 
-  plan_ring(work, hints, gpu.shared_bytes - plan.ring_offset, plan);
+  plan_ring(work, hints, ring_bytes(), plan);
+  const TileSize fc1_tile = work.typical_fc1_tile(plan),
+                 fc2_tile{plan.fc2_tile_strips, fc1_tile.num_tokens, layout.fc2.num_atoms};
+  plan.weight_boxes = {box_for(work.rules, fc1_tile, plan), box_for(work.rules, fc2_tile, plan)};
   plan_items(work, most_arrivals.has_value(), plan);
+  plan.band_row_tiles = choose_band_row_tiles(work, plan);
+  const bool may_round_late = work.rules.has_tokens_as_rows && has_one_shape && plan.k_parts == 1 &&
+                              !plan.deals_tasks && plan.band_row_tiles * plan.row_tile_tokens < num_tokens;
+  plan.late_input_tasks = may_round_late ? plan.num_blocks : 0;
   plan.prefetch_bytes = choose_prefetch_bytes(work, plan);
   return plan;
 }
@@ -183,7 +240,8 @@ Plan summarize(const LaunchPlan& plan, const LayerSpec& spec, Batch batch) {
   return {.engine = plan.engine,
           .tile = {.weight_rows = tile.num_strips * kStripRows,
                    .tokens = round_up(tile.num_tokens, kOctetTokens),
-                   .k = stage_shape(work.rules, tile, plan.stage_bytes).atoms * layout.atom.k},
+                   .k = stage_shape(work.rules, tile, plan.stage_bytes, plan.warpgroups_share_k).atoms *
+                        layout.atom.k},
           .stages = plan.num_stages,
           .shared_bytes = plan.shared_bytes(),
           .num_blocks = plan.num_blocks,

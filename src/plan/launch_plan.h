@@ -1,6 +1,7 @@
 // What the host decides about one launch of the layer kernel.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 
@@ -18,6 +19,10 @@ constexpr int kMaxTopK = kWarpLanes;  // The sum gives each slot a lane.
 constexpr int kMaxBlockSortPairs = 1024;
 
 constexpr int kMaxKParts = 4;
+
+// A strip engine's FC1 tile leaves its FP32 results in rows of this length, if it is to round them itself.
+// The four floats to spare keep a warp's stores in different banks.
+constexpr int kResultRowFloats = kMaxTileStrips * kStripRows / 2 + 4;
 
 // A tile that rounds its own tokens has no more than this.
 constexpr int kMaxRoundingTileTokens = 2 * kOctetTokens;
@@ -41,6 +46,13 @@ struct RowItems {
   int sum;            // Zero where tiles write the output themselves.
 };
 
+// Asking for a bulk copy takes about 100 cycles, so one for each strip cannot feed a wide tile. A tensor map
+// copies a *box* of this shape at once. Tiles of other shapes go without.
+struct WeightBox {
+  int strips = 0, atoms = 0;
+};
+constexpr int kMaxBoxStripBytes = 2048;
+
 struct LaunchPlan {
   Engine engine;
   Sorting sorting;
@@ -52,6 +64,11 @@ struct LaunchPlan {
   bool rounds_in_tiles;
   // FC2 adds to the output, with RowTargets in the side buffer, and there is nothing left to sum.
   bool adds_atomically;
+  // FC1's tiles round their own results, and there are no quantize_hidden tasks.
+  bool rounds_in_epilogue;
+  bool warpgroups_share_k;
+  bool copies_tokens_in_bulk;             // Where they are neighbouring rows.
+  std::array<WeightBox, 2> weight_boxes;  // Of FC1 and FC2.
   int num_blocks;
   int ring_offset;  // Of the first stage, in shared memory.
   int num_stages, stage_bytes;
@@ -59,7 +76,11 @@ struct LaunchPlan {
   int prefetch_bytes;   // By each block, of each of the first token's experts or of its first tile.
   int row_tile_tokens;  // The most in a row tile.
   int fc1_tile_strips, fc2_tile_strips;  // The most in a tile.
-  int k_parts;                           // The blocks that share a linear layer's K.
+  int band_row_tiles;                    // A linear layer's row tiles go a band at a time.
+  // If not zero, so many tasks round the tokens of later bands, while other blocks start on the first band's
+  // tiles.
+  int late_input_tasks;
+  int k_parts;  // The blocks that share a linear layer's K.
   int row_tile_quantize_tasks;
   RowItems row_items;
   WorkspaceLayout workspace;
@@ -72,6 +93,7 @@ struct LaunchPlan {
 // What a plan depends on in a call, beside its size. The defaults are those of plain, contiguous tensors.
 struct CallTraits {
   bool has_tokens_in_vectors = true;
+  bool has_separate_rows = true;  // No token overlaps the next.
   bool has_quantized_tokens = false;
   bool can_add_to_out = true;
   // Under expert parallelism, a plan suits this rank's batch, but holds for any number of tokens up to this.

@@ -34,7 +34,7 @@ std::vector<InputFormat> input_formats_for(Format format) {
   using enum InputFormat;
   switch (format) {
     case Format::kNvfp4: return {kNone, kNvfp4};
-    case Format::kMxfp4: return {kNone, kMxfp4, kMxfp8, kFp8Block, kFp8BlockUe8m0};
+    case Format::kMxfp4: return {kNone, kMxfp4, kMxfp8, kFp8Block, kFp8BlockUe8m0, kFp8Channel};
     case Format::kMxfp8: return {kNone, kMxfp8};
     case Format::kFp8Block:
     case Format::kFp8Channel:
@@ -172,9 +172,11 @@ Reason why_not_on(const DeviceSpec& device, const PlanOptions& options) {
 Reason why_not_served(Format format, InputFormat input_format, const PlanOptions& options) {
   if (!options.engine || has_engine(packing_for(format, input_format), *options.engine)) return std::nullopt;
   return message("engine is '", *options.engine, "', which has no instruction for ", format,
-                 " weights with input_format ", input_format,
-                 ". It takes nvfp4 with nvfp4, mxfp4 with mxfp4 or mxfp8, mxfp8 with mxfp8, and FP8 with "
-                 "FP8. Use 'mma', or leave it unset.");
+                 " weights with input_format ", input_format, ". It takes ",
+                 options.engine == Engine::kBlockScaled
+                     ? "nvfp4 with nvfp4, mxfp4 with mxfp4 or mxfp8, mxfp8 with mxfp8, and "
+                     : "mxfp4 with fp8_block or fp8_block_ue8m0, and ",
+                 "FP8 with FP8. Use 'mma', or leave it unset.");
 }
 
 }  // namespace

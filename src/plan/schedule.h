@@ -57,11 +57,14 @@ class Schedule {
         chunk_(chunk),
         start_(start),
         fc1_tiles_each_(tiles_per_row_tile(kRules, plan.num_blocks, layout.fc1.num_strips,
-                                           plan.fc1_tile_strips, chunk.num_row_tiles * plan.k_parts)),
+                                           plan.fc1_tile_strips,
+                                           has_fixed_tiles(true) ? 0 : chunk.num_row_tiles * plan.k_parts)),
         fc2_tiles_each_(tiles_per_row_tile(kRules, plan.num_blocks, layout.fc2.num_strips,
-                                           plan.fc2_tile_strips, chunk.num_row_tiles)),
+                                           plan.fc2_tile_strips,
+                                           has_fixed_tiles(false) ? 0 : chunk.num_row_tiles)),
         sort_end_(num_sort_tasks()),
-        input_end_(sort_end_ + std::min(ceil_div(num_input_items(), kRules.math_warps), plan.num_blocks)),
+        input_end_(sort_end_ + std::min(ceil_div(num_input_items(), kRules.math_warps), plan.num_blocks) +
+                   plan.late_input_tasks),
         fc1_end_(input_end_ + chunk.num_row_tiles * plan.k_parts * fc1_tiles_each_),
         hidden_end_(fc1_end_ + chunk.num_row_tiles * plan.row_tile_quantize_tasks),
         fc2_end_(hidden_end_ + chunk.num_row_tiles * fc2_tiles_each_),
@@ -85,6 +88,8 @@ class Schedule {
               .after_launch_count = start_.launch_count,
               .rows = even_part(plan_.adds_atomically ? chunk_.tokens.count : 0, sort_end_, idx)};
     }
+    if (kRules.has_tokens_as_rows && idx < input_end_ && plan_.late_input_tasks > 0)
+      return banded_input_task(idx);
     if (idx < input_end_) {
       return {.kind = TaskKind::kQuantizeInput,
               .signal = Signal::kLaunch,
@@ -106,23 +111,49 @@ class Schedule {
   }
 
  private:
-  // Tiles that run together should share their operands in L2. An expert has few row tiles, so going row tile
-  // by row tile does that. A linear layer's row tiles go a band at a time, all of a band for each run of
-  // strips.
-  static constexpr int kBandRowTiles = 16;
-
   struct Place {
     int row_tile_idx, k_part, part_idx;
   };
 
+  // Tiles that run together should share their operands in L2. An expert has few row tiles, so taking them
+  // one by one does that. A linear layer's go a band at a time, all of a band for each run of strips.
   [[nodiscard]] constexpr Place place_in_bands(int idx) const {
     const int row_tile_tasks = plan_.k_parts * fc1_tiles_each_;
-    const int first_row_tile = quotient(idx, kBandRowTiles * row_tile_tasks) * kBandRowTiles;
-    const int band_row_tiles = std::min(int{kBandRowTiles}, chunk_.num_row_tiles - first_row_tile);
+    const int first_row_tile = quotient(idx, plan_.band_row_tiles * row_tile_tasks) * plan_.band_row_tiles;
+    const int band_row_tiles = std::min(plan_.band_row_tiles, chunk_.num_row_tiles - first_row_tile);
     const int band_idx = idx - first_row_tile * row_tile_tasks, task_idx = quotient(band_idx, band_row_tiles);
     const int k_part = quotient(task_idx, fc1_tiles_each_);
     return {first_row_tile + band_idx - task_idx * band_row_tiles, k_part,
             task_idx - k_part * fc1_tiles_each_};
+  }
+
+  // Such tiles have just their most strips, but for the last. Others are cut evenly, to suit the grid.
+  [[nodiscard]] constexpr bool has_fixed_tiles(bool is_fc1) const {
+    return kRules.has_tokens_as_rows || (kRules.may_round_in_epilogue && is_fc1 && plan_.rounds_in_epilogue);
+  }
+
+  // With tokens as the MMA's rows, a short last row tile wastes less than even ones would.
+  [[nodiscard]] constexpr Span rows_of(const ExpertRoutes& expert, int row_tile_idx) const {
+    const int idx = row_tile_idx - expert.row_tiles.first, most = plan_.row_tile_tokens;
+    if (kRules.has_tokens_as_rows) return {idx * most, std::min(most, expert.rows.count - idx * most)};
+    return even_part(expert.rows.count, expert.row_tiles.count, idx);
+  }
+
+  // Rounding is bound by memory, so a few blocks do it faster each than all would. The first band's tasks add
+  // to the counter of row tile 0, and the late ones to the launch's. Such a launch has one chunk, and no
+  // sums.
+  [[nodiscard]] constexpr Task banded_input_task(int idx) const {
+    const int num_early = input_end_ - plan_.late_input_tasks;
+    const ExpertRoutes all{0, {0, chunk_.num_rows}, {0, chunk_.num_row_tiles}};
+    const int early_items = rows_of(all, plan_.band_row_tiles).first * plan_.row_items.input;
+    const bool is_late = idx >= num_early;
+    const Span part =
+        is_late ? even_part(num_input_items() - early_items, plan_.late_input_tasks, idx - num_early)
+                : even_part(early_items, num_early, idx);
+    return {.kind = TaskKind::kQuantizeInput,
+            .signal = is_late ? Signal::kLaunch : Signal::kRowTile,
+            .chunk = chunk_.tokens,
+            .span = {(is_late ? early_items : 0) + part.first, part.count}};
   }
 
   [[nodiscard]] constexpr int num_sort_tasks() const {
@@ -166,8 +197,7 @@ class Schedule {
     const ExpertRoutes expert = layout_.is_linear()
                                     ? ExpertRoutes{0, {0, chunk_.num_rows}, {0, chunk_.num_row_tiles}}
                                     : find_expert(place.row_tile_idx);
-    const Span rows =
-        even_part(expert.rows.count, expert.row_tiles.count, place.row_tile_idx - expert.row_tiles.first);
+    const Span rows = rows_of(expert, place.row_tile_idx);
     Task task{
         .kind = kind,
         .signal = signal_of(kind),
@@ -179,6 +209,10 @@ class Schedule {
         .row_tile_idx = place.row_tile_idx,
         .rows = {expert.rows.first + rows.first, rows.count},
         .k_part = place.k_part};
+    if (kRules.has_tokens_as_rows && plan_.late_input_tasks > 0) {
+      task.after_launch_count = place.row_tile_idx < plan_.band_row_tiles ? 0 : plan_.late_input_tasks;
+      task.after_row_tile_count = input_end_ - plan_.late_input_tasks, task.row_tile_idx = 0;
+    }
     if (kind == TaskKind::kQuantizeHidden) {
       task.span = even_part(rows.count * plan_.row_items.hidden, num_parts, place.part_idx);
       return task;
@@ -186,13 +220,25 @@ class Schedule {
 
     const int num_strips = is_fc1 ? layout_.fc1.num_strips : layout_.fc2.num_strips;
     const int num_atoms = is_fc1 ? layout_.fc1.num_atoms : layout_.fc2.num_atoms;
-    const Span part = even_part(num_strips / kRules.strip_multiple, num_parts, place.part_idx);
-    task.span = {part.first * kRules.strip_multiple, part.count * kRules.strip_multiple};
+    const int tile_strips = is_fc1 ? plan_.fc1_tile_strips : plan_.fc2_tile_strips;
+    if (has_fixed_tiles(is_fc1)) {
+      task.span = {place.part_idx * tile_strips,
+                   std::min(tile_strips, num_strips - place.part_idx * tile_strips)};
+    } else {
+      const Span part = even_part(num_strips / kRules.strip_multiple, num_parts, place.part_idx);
+      task.span = {part.first * kRules.strip_multiple, part.count * kRules.strip_multiple};
+    }
     task.atoms = plan_.k_parts == 1 ? Span{0, num_atoms} : even_part(num_atoms, plan_.k_parts, place.k_part);
     // Sort tasks put an expert's rows in any order. All its row tiles take the shape of the largest, so
-    // that K is added up in the same way wherever a row lands.
-    const int most_rows = even_part(expert.rows.count, expert.row_tiles.count, 0).count;
-    task.stage = stage_shape(kRules, {task.span.count, most_rows, task.atoms.count}, plan_.stage_bytes);
+    // that K is added up in the same way wherever a row lands. With tokens as rows it always is.
+    const TileSize size =
+        kRules.has_tokens_as_rows
+            ? TileSize{tile_strips, rows.count, task.atoms.count}
+            : TileSize{task.span.count, rows_of(expert, expert.row_tiles.first).count, task.atoms.count};
+    task.stage = stage_shape(kRules, size, plan_.stage_bytes, plan_.warpgroups_share_k);
+    const WeightBox box = plan_.weight_boxes[is_fc1 ? 0 : 1];
+    if (!kRules.has_tokens_as_rows && size.num_strips == box.strips)
+      task.stage.atoms = std::min(task.stage.atoms, box.atoms);
     return task;
   }
 

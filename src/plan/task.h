@@ -13,6 +13,9 @@ constexpr int kSegmentColumns = 256;  // What a warp rounds or sums at a time: e
 constexpr int kBatchSegments = 4;     // How many of those it loads at once.
 constexpr int kBatchColumns = kBatchSegments * kSegmentColumns;
 
+// The segments that a warp sums at a time. Every block then has as many loads in flight.
+constexpr int sum_segments(int math_warps) { return kMaxTileStrips / math_warps; }
+
 struct Span {
   int first, count;
   [[nodiscard]] constexpr int end() const { return first + count; }
@@ -79,7 +82,8 @@ struct WarpShare {
 template <TileRules kRules>
 constexpr WarpShare share_of(const Task& tile, int warp_idx) {
   const int num_rows = tile.stage.token_rows;
-  if (!kRules.splits_k) return {warp_idx, 0, {0, num_rows}, warp_idx < tile.span.count};
+  if (!kRules.splits_k && (!kRules.splits_k_by_warpgroups || tile.stage.k_split == 1))
+    return {warp_idx, 0, {0, num_rows}, warp_idx < tile.span.count};
   const int part = quotient(warp_idx, tile.span.count), strip_idx = warp_idx - part * tile.span.count;
   const int split_row = kRules.splits_tokens ? tile.stage.split_row : 0;
   if (split_row == 0) return {strip_idx, part, {0, num_rows}, part < tile.stage.k_split};

@@ -20,11 +20,11 @@ constexpr int scale_slot(Operand operand, int row) {
 // A stage holds `atoms` atoms' worth of K. Narrow tiles get more of K, so every stage is about as full.
 //
 //   tokens        [atom][row][token_bytes()], swizzled
-//   weights       [strip][atom], or [atom][strip] if they are row-major
+//   weights       [strip][atom], or [atom][strip] if they are row-major or the MMA's columns
 //   atom scales   [atom][strip]
 //   token scales  [atom][scale_slot()]
 struct StageShape {
-  int token_rows;
+  int strips, token_rows;  // That it has room for.
   int atoms;
   int k_split;        // Part p of the warps takes atoms p, p + k_split, and so on.
   int split_row = 0;  // Or, unless this is zero, a second part takes the rows from here on.
@@ -39,15 +39,15 @@ struct StageShape {
   [[nodiscard]] constexpr int weights_offset(const TileRules& rules) const {
     return atoms * token_atom_bytes(rules.operand);
   }
-  [[nodiscard]] constexpr int atom_scales_offset(const TileRules& rules, int num_strips) const {
-    return weights_offset(rules) + atoms * num_strips * rules.atom_bytes;
+  [[nodiscard]] constexpr int atom_scales_offset(const TileRules& rules) const {
+    return weights_offset(rules) + atoms * strips * rules.atom_bytes;
   }
-  [[nodiscard]] constexpr int token_scales_offset(const TileRules& rules, int num_strips) const {
-    return atom_scales_offset(rules, num_strips) +
-           (has_atom_scales(rules.packing) ? atoms * num_strips * int{sizeof(AtomScales)} : 0);
+  [[nodiscard]] constexpr int token_scales_offset(const TileRules& rules) const {
+    return atom_scales_offset(rules) +
+           (has_atom_scales(rules.packing) ? atoms * strips * int{sizeof(AtomScales)} : 0);
   }
-  [[nodiscard]] constexpr int bytes(const TileRules& rules, int num_strips) const {
-    return token_scales_offset(rules, num_strips) + atoms * scale_atom_bytes(rules.operand);
+  [[nodiscard]] constexpr int bytes(const TileRules& rules) const {
+    return token_scales_offset(rules) + atoms * scale_atom_bytes(rules.operand);
   }
 };
 
@@ -56,33 +56,42 @@ struct TileSize {
 };
 
 constexpr int token_rows_for(const TileRules& rules, int num_tokens) {
+  if (rules.has_tokens_as_rows) return round_up(num_tokens, kWarpgroupTokens);
   return num_tokens < kOctetTokens ? std::max(num_tokens, rules.min_token_rows)
                                    : round_up(num_tokens, kOctetTokens);
 }
 
 // If one stage were to hold all of it.
 constexpr int bytes_of(const TileRules& rules, TileSize tile) {
-  const StageShape shape{
-      .token_rows = token_rows_for(rules, tile.num_tokens), .atoms = tile.num_atoms, .k_split = 1};
-  return shape.bytes(rules, tile.num_strips);
+  const StageShape shape{.strips = tile.num_strips,
+                         .token_rows = token_rows_for(rules, tile.num_tokens),
+                         .atoms = tile.num_atoms,
+                         .k_split = 1};
+  return shape.bytes(rules);
 }
 
 // A strip's atoms come by one copy. Four of any size are whole cache lines, which is worth up to 10% on an
 // H100.
 constexpr int kLineAtoms = 4;
 
-constexpr StageShape stage_shape(const TileRules& rules, TileSize tile, int stage_bytes) {
+constexpr StageShape stage_shape(const TileRules& rules, TileSize tile, int stage_bytes,
+                                 bool warpgroups_share_k = false) {
   const int token_rows = token_rows_for(rules, tile.num_tokens);
-  const StageShape one_atom{.token_rows = token_rows, .atoms = 1, .k_split = 1};
-  const int most = std::min(quotient(stage_bytes, one_atom.bytes(rules, tile.num_strips)), tile.num_atoms);
+  const StageShape one_atom{.strips = tile.num_strips, .token_rows = token_rows, .atoms = 1, .k_split = 1};
+  if (rules.has_tokens_as_rows && tile.num_strips == kMaxTileStrips) return one_atom;
+  const int most = std::min(quotient(stage_bytes, one_atom.bytes(rules)), tile.num_atoms);
   // Parts of K must be added up afterwards, which takes longer the more tokens there are.
   const bool splits_tokens =
       rules.splits_tokens && 2 * tile.num_strips <= rules.math_warps && 2 * token_rows > rules.warp_tokens;
-  const int k_split =
-      rules.splits_k && !splits_tokens ? std::min(quotient(rules.math_warps, tile.num_strips), most) : 1;
+  const bool splits_k = rules.splits_k_by_warpgroups
+                            ? warpgroups_share_k && token_rows <= kMaxWarpgroupSplitTokens &&
+                                  2 * tile.num_strips <= rules.math_warps
+                            : rules.splits_k && !splits_tokens;
+  const int k_split = splits_k ? std::min(quotient(rules.math_warps, tile.num_strips), most) : 1;
   const bool fills_lines = rules.atom_bytes % kLineBytes != 0 && k_split <= 2 && most >= kLineAtoms;
   const int multiple = fills_lines ? kLineAtoms : k_split;
-  return {.token_rows = token_rows,
+  return {.strips = tile.num_strips,
+          .token_rows = token_rows,
           .atoms = most == tile.num_atoms || multiple == 1 ? most : quotient(most, multiple) * multiple,
           .k_split = k_split,
           .split_row = splits_tokens ? round_up(token_rows / 2, 2 * kOctetTokens) : 0};

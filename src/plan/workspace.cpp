@@ -25,7 +25,7 @@ WorkspaceLayout lay_out(const LayerSpec& spec, Batch chunk, int64_t split_bytes)
     return Buffer{take(num_rows * row_bytes), row_bytes};
   };
   const auto operands = [&](int64_t num_rows, int k) {
-    if (layout.atom.packing != Packing::kFp8ForFp8) {
+    if (traits_of(layout.atom.packing).operand != Operand::kE4m3) {
       // Codes take at most half of a 16-bit row, and their scales follow. So the size is the same for every
       // engine.
       const Buffer rows = buffer(num_rows, k, k16BitBytes);

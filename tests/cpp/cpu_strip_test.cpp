@@ -27,6 +27,7 @@ constexpr std::array kOneOfEachPacking = {Pairing{Format::kNvfp4},
                                           Pairing{Format::kMxfp4, InputFormat::kMxfp4},
                                           Pairing{Format::kMxfp4, InputFormat::kMxfp8},
                                           Pairing{Format::kMxfp8, InputFormat::kMxfp8},
+                                          Pairing{Format::kMxfp4, InputFormat::kFp8Channel},
                                           Pairing{Format::kBf16},
                                           Pairing{Format::kFp16}};
 

@@ -87,6 +87,7 @@ struct Storage {
 
 std::ostream& operator<<(std::ostream& text, Storage storage) {
   text << storage.format;
+  if (is_mxfp4_as_fp8(storage.packing)) return text << "_as_fp8";
   if (storage.packing == Packing::kNvfp4ForFp4 || storage.packing == Packing::kMxfp4ForFp4)
     return text << "_for_fp4";
   return text << (is_block_scaled(storage.packing) || storage.packing == Packing::kFp8ForFp8 ? "_for_fp8"
@@ -186,7 +187,18 @@ void decode_atom(const typename Weights::Atom& atom, AtomScales scales, Visit vi
   };
   if constexpr (Weights::kPacking == Packing::kFp8ForFp8) {
     for_each_place_in_an_atom<4>([&](int lane, int step, int reg, int idx, AtomPosition position) {
-      visit(position, e4m3_value(atom.codes[step][lane][reg] >> 8 * idx & 0xFF) * atom_scale(position.row));
+      // As ldmatrix finds it.
+      const int line = lane / 4 + reg % 2 * 8, vector_idx = (2 * step + reg / 2) ^ line % 8;
+      visit(position, e4m3_value(atom.codes[128 * line + 16 * vector_idx + lane % 4 * 4 + idx]) *
+                          atom_scale(position.row));
+    });
+  } else if constexpr (is_mxfp4_as_fp8(Weights::kPacking)) {
+    for_each_place_in_an_atom<4>([&](int lane, int step, int reg, int idx, AtomPosition position) {
+      const int byte = atom.scales[lane / 4][reg % 2][step];
+      const int folded = byte >= Weights::kLeastByte && byte <= Weights::kMostByte ? byte : 127;
+      const uint32_t codes =
+          Weights::as_e4m3(atom.codes[step / 2][lane][step % 2 * 2 + reg % 2], folded)[reg / 2];
+      visit(position, std::ldexp(double{e4m3_value(codes >> 8 * idx & 0xFF)}, byte - folded));
     });
   } else if constexpr (is_block_scaled(Weights::kPacking)) {
     // Pair j of half h is in step 2h + j / 2, and is register 2 (j % 2) + parity of an m16n8k16 MMA. It must
@@ -364,6 +376,7 @@ INSTANTIATE_TEST_SUITE_P(Pack, EveryStorage,
                                          Storage{Format::kFp8Block, Packing::kFp8ForFp8},
                                          Storage{Format::kFp8Channel, Packing::kFp8ForFp8},
                                          Storage{Format::kFp8Tensor, Packing::kFp8ForFp8},
+                                         Storage{Format::kMxfp4, Packing::kMxfp4AsFp8},
                                          kStorageOf<Nvfp4ForFp4>, kStorageOf<Mxfp4ForFp4>,
                                          kStorageOf<Mxfp4ForFp8>, kStorageOf<Mxfp8ForFp8>,
                                          storage_of(Format::kBf16), storage_of(Format::kFp16)),
@@ -428,8 +441,9 @@ TEST(Pack, EveryNvfp4CodeMeetsEveryScale) {
 
 // Part s has scale byte s, and every code that BF16 can hold under it, in an even row and in an odd one.
 TEST(Pack, EveryMxCodeMeetsEveryScale) {
-  for (const Storage storage : {storage_of(Format::kMxfp4), storage_of(Format::kMxfp8),
-                                kStorageOf<Mxfp4ForFp4>, kStorageOf<Mxfp4ForFp8>, kStorageOf<Mxfp8ForFp8>}) {
+  for (const Storage storage :
+       {storage_of(Format::kMxfp4), storage_of(Format::kMxfp8), kStorageOf<Mxfp4ForFp4>,
+        kStorageOf<Mxfp4ForFp8>, kStorageOf<Mxfp8ForFp8>, Storage{Format::kMxfp4, Packing::kMxfp4AsFp8}}) {
     const Format format = storage.format;
     PackedLayer layer(storage, LayerKind::kLinear, 1, 256, std::vector(255, 2));
     for (uint32_t scale = 0; scale < 255; ++scale) {
@@ -444,6 +458,55 @@ TEST(Pack, EveryMxCodeMeetsEveryScale) {
   }
 }
 
+TEST(Pack, Mxfp4IsIrregularForFp8OnlyIfARowsScalesSpanMoreThanE4m3Holds) {
+  for (const int span : {0, 11, 12, 140, 250}) {
+    PackedLayer layer({Format::kMxfp4, Packing::kMxfp4AsFp8}, LayerKind::kUngatedExperts, 2, 96, {32});
+    Matrices& up = layer.fc1[0];
+    std::ranges::copy(std::array{1, 1 + span, 254}, &up.scale_bytes[3 * 37]);
+    std::fill_n(&up.codes[48 * 37 + 32], 16, 0x80);  // A block of zeros does not count.
+    expect_round_trip(layer);
+    EXPECT_FALSE(layer.read<GemmScales>(0, 0).is_irregular);
+    EXPECT_EQ(layer.read<GemmScales>(1, 0).is_irregular, span > 11) << span;
+    EXPECT_FALSE(layer.read<GemmScales>(1, sizeof(GemmScales)).is_irregular);
+  }
+}
+
+TEST(Pack, Mxfp4ThatIsSummedOverAllOfKIsIrregularIfARowLeansToOneSign) {
+  PackedLayer layer({Format::kMxfp4, Packing::kMxfp4AsFp8ByRow}, LayerKind::kLinear, 1, kMaxSummedK, {64});
+  std::mt19937 random(0);
+  std::ranges::generate(layer.fc1[0].codes, random);
+  layer.pack();
+  EXPECT_FALSE(layer.read<GemmScales>(0, 0).is_irregular);
+  std::fill_n(layer.fc1[0].codes.begin(), kMaxSummedK / 8, 0xCC);
+  layer.pack();
+  EXPECT_TRUE(layer.read<GemmScales>(0, 0).is_irregular);
+}
+
+TEST(Pack, Fp8IsIrregularOnlyIfAPartStartsInsideABlock) {
+  for (const int first_rows : {128, 144}) {
+    PackedLayer layer({Format::kFp8Block, Packing::kFp8ForFp8}, LayerKind::kLinear, 1, 200,
+                      {first_rows, 145});
+    randomize(layer);
+    layer.pack();
+    EXPECT_EQ(layer.read<GemmScales>(0, 0).is_irregular, first_rows != 128);
+  }
+}
+
+TEST(Pack, Fp8NeedsSecondSumsForBlockScalesForOneSignAndForLongRows) {
+  const auto needs = [](Format format, int k, bool has_one_sign) {
+    PackedLayer layer({format, Packing::kFp8ForFp8}, LayerKind::kLinear, 1, k, {20});
+    randomize(layer);
+    if (has_one_sign) std::fill_n(&layer.fc1[0].codes[19 * k], k, 0xC1);
+    layer.pack();
+    return layer.read<GemmScales>(0, 0).needs_second_sums;
+  };
+  EXPECT_FALSE(needs(Format::kFp8Channel, kMaxSummedK, false));
+  EXPECT_FALSE(needs(Format::kFp8Tensor, 1000, false));
+  EXPECT_TRUE(needs(Format::kFp8Tensor, 1000, true));
+  EXPECT_TRUE(needs(Format::kFp8Channel, kMaxSummedK + 1, false));
+  EXPECT_TRUE(needs(Format::kFp8Block, 1000, false));
+}
+
 TEST(Pack, EachMxMatrixHasItsOwnOffsetAndBlocksOfZerosDoNotCount) {
   PackedLayer layer(storage_of(Format::kMxfp4), LayerKind::kGatedExperts, 3, 32, {32, 32});
   layer.fc1[0].scale_bytes[32] = 200;
@@ -451,8 +514,8 @@ TEST(Pack, EachMxMatrixHasItsOwnOffsetAndBlocksOfZerosDoNotCount) {
   layer.fc1[1].scale_bytes[1] = 254;
   std::fill_n(layer.fc1[1].codes.begin() + 16, 16, 0x80);
   expect_round_trip(layer);
-  EXPECT_THAT(layer.read<GemmScales>(0, 0), testing::FieldsAre(1, 1, 1, 0));
-  EXPECT_THAT(layer.read<GemmScales>(1, 0), testing::FieldsAre(0x1p72F, 1, 1, 0));
+  EXPECT_THAT(layer.read<GemmScales>(0, 0), testing::FieldsAre(1, 1, 1, false, false));
+  EXPECT_THAT(layer.read<GemmScales>(1, 0), testing::FieldsAre(0x1p72F, 1, 1, false, false));
 }
 
 TEST(Pack, AnMxMatrixIsRefusedOnlyIfAWeightWouldBeLost) {

@@ -28,6 +28,7 @@ constexpr std::array kKernels{Kernel{Engine::kMma, Packing::kNvfp4ForFp4},
                               Kernel{Engine::kMma, Packing::kBf16},
                               Kernel{Engine::kWgmma, Packing::kNvfp4},
                               Kernel{Engine::kWgmma, Packing::kFp8ForFp8},
+                              Kernel{Engine::kWgmmaWide, Packing::kFp8ForFp8},
                               Kernel{Engine::kBlockScaled, Packing::kNvfp4ForFp4},
                               Kernel{Engine::kBlockScaled, Packing::kFp8ForFp8}};
 
@@ -113,14 +114,15 @@ Chunk random_chunk(unsigned seed) {
 
   const Batch batch{.num_tokens = small_or_up_to(toss() ? 200 : 3000),
                     .top_k = is_linear ? 1 : small_or_up_to(kMaxTopK)};
-  const bool is_hopper = engine == Engine::kWgmma || (engine == Engine::kMma && toss());
+  const bool is_hopper = engine == Engine::kMma ? toss() : has_engine(90, engine);
   const DeviceSpec gpu = describe(is_hopper ? "h100" : toss() ? "rtx-pro-6000" : "dgx-spark");
   PlanOptions options{.engine = engine, .max_sms = small_or_up_to(gpu.num_sms), .deterministic = toss()};
   if (toss()) options.hints = {random_hints(batch, random)};
   chunk.plan = plan_launch(chunk.spec, batch, gpu, options, {.has_tokens_in_vectors = toss()});
   chunk.counted.tokens = chunk_from(0, static_cast<int>(batch.num_tokens), chunk.plan);
-  chunk.counted.is_last = chunk.plan.polls_partials() || toss();
-  if (chunk.plan.polls_partials()) chunk.start = {};  // Such a launch has one chunk.
+  const bool is_only_chunk = chunk.plan.polls_partials() || chunk.plan.late_input_tasks > 0;
+  chunk.counted.is_last = is_only_chunk || toss();
+  if (is_only_chunk) chunk.start = {};
 
   chunk.expert_rows.resize(chunk.spec.layout.num_experts);
   const int num_popular = up_to(chunk.spec.layout.num_experts);
@@ -140,22 +142,22 @@ void for_random_chunks(Check check) {
 }
 
 void expect_covered_once(const Chunk& chunk, TaskKind kind, const GemmLayout& gemm) {
-  std::map<int, Task> row_tiles;
-  std::map<std::pair<int, int>, int> next_atoms;  // By row tile and strip.
+  std::map<int, Task> row_tiles;                  // By first row.
+  std::map<std::pair<int, int>, int> next_atoms;  // By first row and strip.
   for (const Task& task : chunk.tasks) {
     if (task.kind != kind) continue;
     ASSERT_GT(task.rows.count * task.span.count * task.atoms.count, 0);
     ASSERT_LE(task.span.end(), gemm.num_strips);
-    ASSERT_EQ(row_tiles.try_emplace(task.row_tile_idx, task).first->second.rows.first, task.rows.first);
+    ASSERT_EQ(row_tiles.try_emplace(task.rows.first, task).first->second.rows.count, task.rows.count);
     for (int strip = task.span.first; strip < task.span.end(); strip += chunk.rules().strip_multiple) {
-      ASSERT_EQ(std::exchange(next_atoms[{task.row_tile_idx, strip}], task.atoms.end()), task.atoms.first);
+      ASSERT_EQ(std::exchange(next_atoms[{task.rows.first, strip}], task.atoms.end()), task.atoms.first);
     }
   }
   EXPECT_EQ(next_atoms.size(), row_tiles.size() * gemm.num_strips / chunk.rules().strip_multiple);
   for (const auto& [place, next_atom] : next_atoms) ASSERT_EQ(next_atom, gemm.num_atoms);
 
   std::vector<int> expert_rows(chunk.expert_rows.size());
-  for (int next_row = 0; const auto& [row_tile_idx, task] : row_tiles) {
+  for (int next_row = 0; const auto& [first_row, task] : row_tiles) {
     ASSERT_EQ(std::exchange(next_row, task.rows.end()), task.rows.first);
     expert_rows.at(task.expert_idx) += task.rows.count;
   }
@@ -186,7 +188,7 @@ TEST(Schedule, OtherTasksCoverTheirItemsOnce) {
     const int num_tokens = chunk.counted.tokens.count, num_rows = chunk.counted.num_rows;
     const bool quantizes_hidden = !chunk.spec.layout.is_linear() &&
                                   chunk.spec.input_format != InputFormat::kNone &&
-                                  !chunk.plan.rounds_in_tiles;
+                                  !chunk.plan.rounds_in_tiles && !chunk.plan.rounds_in_epilogue;
     const int num_quantized = chunk.spec.has_expert_input_scales ? num_rows : num_tokens;
     EXPECT_EQ(ends[TaskKind::kSort],
               chunk.plan.sorting == Sorting::kByTasks ? chunk.spec.layout.num_experts : 0);
@@ -218,6 +220,7 @@ struct CountsBefore {
 TEST(Schedule, ATaskWaitsForAllThatItReadsAndForNothingLater) {
   for_random_chunks([](const Chunk& chunk) {
     ASSERT_TRUE(std::ranges::is_sorted(chunk.tasks, {}, &Task::kind));
+    if (chunk.plan.late_input_tasks > 0) return;  // The next test has these.
     const CountsBefore before(chunk);
     for (const Task& task : chunk.tasks) {
       const bool reads_routes = task.kind != TaskKind::kQuantizeInput || chunk.plan.quantizes_each_row;
@@ -242,6 +245,30 @@ TEST(Schedule, ATaskWaitsForAllThatItReadsAndForNothingLater) {
   });
 }
 
+TEST(Schedule, WhereRoundingIsLateATileWaitsForItsOwnTokens) {
+  int num_checked = 0;
+  for_random_chunks([&](const Chunk& chunk) {
+    if (chunk.plan.late_input_tasks == 0) return;
+    ++num_checked;
+    int num_early = 0, num_late = 0, early_items = 0, most_awaited = 0;
+    for (const Task& task : chunk.tasks) {
+      ASSERT_EQ(task.row_tile_idx, 0);
+      if (task.kind == TaskKind::kQuantizeInput) {
+        ++(task.signal == Signal::kRowTile ? num_early : num_late);
+        if (task.signal == Signal::kRowTile) early_items = task.span.end();
+        continue;
+      }
+      const bool reads_late_items = task.rows.end() * chunk.plan.row_items.input > early_items;
+      ASSERT_EQ(task.signal, Signal::kNone);
+      ASSERT_EQ(task.after_row_tile_count, num_early);
+      ASSERT_EQ(task.after_launch_count, reads_late_items ? num_late : 0);
+      most_awaited = std::max(most_awaited, task.after_launch_count);
+    }
+    EXPECT_EQ(most_awaited, num_late);
+  });
+  EXPECT_GT(num_checked, 5);
+}
+
 TEST(Schedule, ATileFitsItsWarpsItsStageAndItsBuffers) {
   for_random_chunks([](const Chunk& chunk) {
     const TileRules rules = chunk.rules();
@@ -260,8 +287,14 @@ TEST(Schedule, ATileFitsItsWarpsItsStageAndItsBuffers) {
       ASSERT_TRUE(split_row == 0 || (2 * task.span.count <= kMaxTileStrips && split_row <= task.rows.count));
       ASSERT_GE(task.stage.atoms, task.stage.k_split);
       ASSERT_GE(task.stage.k_split, 1);
-      ASSERT_LE(task.stage.bytes(rules, task.span.count), chunk.plan.stage_bytes);
+      ASSERT_LE(task.stage.bytes(rules), chunk.plan.stage_bytes);
       ASSERT_TRUE(!adds_to_row_tile(task.signal) || task.row_tile_idx < num_counters);
+      ASSERT_LE(task.span.count, task.stage.strips);
+      ASSERT_TRUE(rules.splits_k || task.stage.k_split == 1 ||
+                  task.stage.token_rows <= kMaxWarpgroupSplitTokens);
+      if (chunk.plan.rounds_in_epilogue && task.kind == TaskKind::kFc1) {
+        ASSERT_TRUE(task.span.first % kMaxTileStrips == 0 && split_row == 0);
+      }
     }
     if (chunk.plan.row_items.sum == 0) return;
     const int64_t num_partials = int64_t{chunk.counted.num_rows} * chunk.plan.k_parts;

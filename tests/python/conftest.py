@@ -38,7 +38,7 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 CPU_ENGINE = pytest.param(Backend(CPU, "cpu"), id="cpu")
 GPU_ENGINES = [
     pytest.param(Backend(GPU, engine), id=f"cuda-{engine}", marks=pytest.mark.gpu)
-    for engine in ("mma", "wgmma", "block_scaled")
+    for engine in _native.GPU_ENGINES
 ]
 DEFAULT_ENGINES = [
     pytest.param(Backend(CPU, None), id="cpu-auto"),
@@ -107,7 +107,8 @@ def own_engine(gpu):
 
 
 def skip_if_missing(backend):
-    if backend.device.type == "cuda" and backend.engine not in (None, "mma", own_engine(backend.device)):
+    family = backend.engine and backend.engine.removesuffix("_wide")
+    if backend.device.type == "cuda" and family not in (None, "mma", own_engine(backend.device)):
         pytest.skip(f"This GPU has no {backend.engine} engine.")
     return backend
 

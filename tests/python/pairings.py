@@ -23,7 +23,7 @@ PLAIN_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 FP8_INPUTS = ["fp8_block", "fp8_block_ue8m0", "fp8_channel", "fp8_tensor"]
 INPUT_FORMATS = {
     "nvfp4": ["nvfp4"],
-    "mxfp4": ["mxfp4", "mxfp8", "fp8_block", "fp8_block_ue8m0"],
+    "mxfp4": ["mxfp4", "mxfp8", "fp8_block", "fp8_block_ue8m0", "fp8_channel"],
     "mxfp8": ["mxfp8"],
     "fp8_block": FP8_INPUTS,
     "fp8_channel": FP8_INPUTS,
@@ -58,6 +58,8 @@ SAMPLE = [
     *BLOCK_SCALED,
     Pairing("nvfp4"),
     Pairing("mxfp4"),
+    Pairing("mxfp4", "fp8_block"),
+    Pairing("mxfp4", "fp8_channel"),
     Pairing("mxfp8"),
     Pairing("fp8_block"),
     Pairing("fp8_block", "fp8_block"),

@@ -8,6 +8,7 @@ import torch
 
 import moesaic as ms
 from cases import Backend, assert_same_bits, awkward_view, seeded
+from moesaic._native import GPU_ENGINES
 from pairings import Pairing, Size, linear_case, moe_case, quantized_tokens
 from spread import on_one_rank, whole_layer
 
@@ -24,10 +25,7 @@ on_each_engine = pytest.mark.parametrize(
     "backend",
     [
         pytest.param(Backend(CPU, "cpu"), id="cpu"),
-        *(
-            pytest.param(Backend(GPU, engine), id=f"cuda-{engine}", marks=SANITIZED)
-            for engine in ("mma", "wgmma", "block_scaled")
-        ),
+        *(pytest.param(Backend(GPU, engine), id=f"cuda-{engine}", marks=SANITIZED) for engine in GPU_ENGINES),
     ],
     indirect=True,
 )
@@ -55,6 +53,9 @@ PATHS = {
         expert_map=torch.tensor([3, -1, 0, 1])
     ),
     "sorted_in_blocks_rounded_by_tasks": lambda: moe_case(FP8, 40, SMALL),
+    "mxfp4_as_fp8": lambda: moe_case(Pairing("mxfp4", "fp8_block"), 40, SMALL),
+    "mxfp4_as_fp8_by_row": lambda: linear_case(Pairing("mxfp4", "fp8_channel"), 20, SMALL),
+    "rounded_in_the_epilogue": lambda: moe_case(FP8, 300, SMALL),
     "converted_and_ungated": lambda: moe_case(Pairing("mxfp8"), 20, SMALL, dtype=torch.float16).but(
         activation="relu2", gate=None
     ),

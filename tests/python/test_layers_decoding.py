@@ -79,7 +79,7 @@ def test_through_a_linear_layer(backend, pairing, tokens_per_call):
 
 
 @pytest.mark.parametrize("mx_scales", ["low", "high"])
-@for_pairings([Pairing("mxfp4"), Pairing("mxfp8")])
+@for_pairings([Pairing("mxfp4"), Pairing("mxfp8"), Pairing("mxfp4", "fp8_block_ue8m0")])
 def test_the_ends_of_the_mx_scales(backend, pairing, mx_scales):
     check_linear(backend, pairing, table(pairing.format, mx_scales), SIZE)
 

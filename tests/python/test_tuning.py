@@ -116,7 +116,7 @@ def test_a_file_reads_the_same_however_it_was_saved(path):
         ('"version": 1', '"version": 2', "has version 2, but moesaic .* reads up to 1"),
         ('"stages": 8', '"stages": "8"', r"entries\[0\].hints.stages is '8'"),
         ('"stages": 8', '"stage": 8', r"entries\[0\].hints.stage is 8 .* left out"),
-        ('"stages": 8', '"engine": "cpu"', "must be one of mma, wgmma, block_scaled"),
+        ('"stages": 8', '"engine": "cpu"', "must be one of mma, wgmma, wgmma_wide, block_scaled"),
         ('"num_tokens": 16', '"tokens": 16', r"entries\[1\].num_tokens is missing"),
     ],
 )
@@ -188,7 +188,7 @@ def test_a_layer_follows_its_file_for_the_batches_that_it_names(path):
 def test_every_hint_leaves_the_answer_right(make_case, pairing):
     generator = random.Random(str(pairing))
     choices = {
-        "engine": ["mma", "wgmma", "block_scaled"],
+        "engine": ["mma", "wgmma", "wgmma_wide", "block_scaled"],
         "deals_tasks": [False, True],
         "rounds_in_tiles": [False, True],
         "stages": range(1, 10),

@@ -52,5 +52,5 @@ class Formats(NamedTuple):
         """What the layer multiplies in."""
         if device.type == "cpu":
             return torch.float32
-        is_fp8 = all(name is not None and name.startswith("fp8") for name in self)
+        is_fp8 = self.inputs is not None and self.inputs.startswith("fp8")
         return torch.float8_e4m3fn if is_fp8 else self.dtype

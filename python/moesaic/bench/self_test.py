@@ -10,13 +10,14 @@ import torch
 
 from moesaic._config import LinearConfig
 from moesaic._layer import Layer
+from moesaic._native import GPU_ENGINES
 from moesaic._reference import relative_l2
 from moesaic.bench.formats import INPUT_FORMATS, WEIGHT_FORMATS, Formats
 from moesaic.bench.shapes import ExpertShape, LinearShape, Shape
 from moesaic.bench.workload import Call, Workload, random_workload
 
 # By the type of device. A fault ends all use of a GPU, so the engine that has run on the fewest goes last.
-ENGINES = {"cpu": ("cpu",), "cuda": ("mma", "wgmma", "block_scaled")}
+ENGINES = {"cpu": ("cpu",), "cuda": GPU_ENGINES}
 
 # More than any engine serves: `why_not_served` says which.
 CANDIDATES = [Formats(weights, inputs) for weights in WEIGHT_FORMATS for inputs in INPUT_FORMATS]

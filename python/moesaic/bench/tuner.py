@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from moesaic._config import Hints
+from moesaic._native import GPU_ENGINES
 from moesaic.bench.accuracy import error_limit
 from moesaic.bench.contenders import Ours
 from moesaic.bench.results import Measurement
@@ -94,7 +95,7 @@ def _choices(workload: Workload, num_tokens: int) -> Choices:
     num_pairs = num_tokens * shape.top_k
     may_round = workload.formats.inputs is not None and num_tokens <= _MAX_ROUNDING_TOKENS
     return {
-        "engine": ("mma", "wgmma", "block_scaled"),
+        "engine": GPU_ENGINES,
         "k_parts": (1, 2, 4) if shape.kind == LINEARS else (),
         "tile_tokens": (32, 64, 80, 96, 128, 256),
         "tile_rows": (256, 128, 64, 32),

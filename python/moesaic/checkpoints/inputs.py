@@ -30,4 +30,4 @@ def has_tensor_cores(format: str, input_format: str | None, device: torch.device
     if not supports(**problem)[0]:
         return False
     engine = plan(**problem).engine  # type: ignore[arg-type]
-    return engine == "block_scaled" or (engine == "wgmma" and format.startswith("fp8"))
+    return engine == "block_scaled" or (engine.startswith("wgmma") and str(input_format).startswith("fp8"))

@@ -44,7 +44,7 @@ EngineOption = Annotated[
     typer.Option(
         "--engine",
         metavar="ENGINE",
-        help="On a GPU, mma, wgmma or block_scaled. Default: the planner's choice.",
+        help="On a GPU, mma, wgmma, wgmma_wide or block_scaled. Default: the planner's choice.",
     ),
 ]
 InputFormatOption = Annotated[

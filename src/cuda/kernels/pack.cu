@@ -50,6 +50,7 @@ template int64_t least(const FindBadValue&, Queue);
 template int64_t least(const FindMxOffset&, Queue);
 template int64_t least(const FindLostWeight&, Queue);
 template void for_each(const PackRows&, Queue);
+template void for_each(const FinishRows&, Queue);
 
 void clear(std::byte* bytes, size_t num_bytes, Queue queue) {
   const DeviceGuard guard(queue.device_idx);

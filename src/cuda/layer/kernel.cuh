@@ -43,7 +43,8 @@ __device__ __forceinline__ void run_tasks(const LayerParams& params, SharedState
   const auto start_chunk = [&](int first_token) {
     if (params.plan.sorting != Sorting::kByTasks) return;
     MathBarrier<kShape>::sync();  // A slower warp may still be using the tables.
-    count_pairs<kLongBatch>(params, shared, chunk_from(first_token, shared.num_tokens(params), params.plan));
+    count_pairs<kLongBatch<kShape>>(params, shared,
+                                    chunk_from(first_token, shared.num_tokens(params), params.plan));
   };
   // Left to itself, the compiler makes a function of a body this large. Where such a function calls another,
   // ptxas 13.0 fails to save some registers over the call.
@@ -55,7 +56,7 @@ __device__ __forceinline__ void run_tasks(const LayerParams& params, SharedState
                     make_input<Weights, kOperand>(params, shared, task, kind, wait);
                   // Otherwise a tile need not wait until it is ready, since its tokens come only then.
                   if (is_tile(kind)) return Policy::template run_tile<Weights>(params, shared, slot, ring);
-                  if (kind == TaskKind::kSum) return sum(params, shared, task.chunk, task.span, wait);
+                  if (kind == TaskKind::kSum) return sum(params, shared, task, wait);
                   wait();
                   if (kind == TaskKind::kSort) {
                     clear_output<kShape>(params, task.chunk, task.rows);

@@ -31,9 +31,11 @@ struct GemmInput {
   int valid_bytes;   // Of a row. Beyond them, zeros are supplied.
   bool is_by_token;  // And not by row.
   bool is_batch;     // Its rows are those of the whole batch, and not of one chunk.
+  int box_rows = 0;  // Of its tensor map, if it has one.
 };
 
-enum class Store : uint8_t { kBf16, kFp16, kFp32, kStridedOut, kAdded };
+// kRounded is to the next GEMM's input format.
+enum class Store : uint8_t { kBf16, kFp16, kFp32, kStridedOut, kAdded, kRounded };
 
 enum class Activates : uint8_t { kNo, kUngated, kGated };
 
@@ -72,11 +74,12 @@ struct LayerParams {
   std::array<Gemm, 2> gemms;
   Counters* counters;  // Null if no task waits for another, and none is claimed.
   int* row_tile_counters;
-  bool is_out_in_vectors;                  // Its rows can be written 16 bytes at a time.
-  std::array<SourceRows, 2> sources;       // Of each GEMM's input, if that has to be made.
-  std::array<CUtensorMap, 2> weight_maps;  // Of row-major weights.
+  bool is_out_in_vectors;             // Its rows can be written 16 bytes at a time.
+  std::array<SourceRows, 2> sources;  // Of each GEMM's input, if that has to be made.
+  std::array<CUtensorMap, 2> weight_maps;
   ExchangeSpec exchange;
   OwnBatch own;
+  std::array<CUtensorMap, 2> token_maps;
 
   [[nodiscard]] constexpr bool is_expert_parallel() const { return exchange.num_ranks > 0; }
   static constexpr int gemm_idx(TaskKind kind) { return kind == TaskKind::kFc1 ? 0 : 1; }
@@ -105,6 +108,7 @@ constexpr bool starts_early(const LayerParams& params) { return params.counters 
 // Each engine's kernel for a packing, if has_engine().
 const void* mma_kernel(Packing packing);
 const void* wgmma_kernel(Packing packing);
+const void* wgmma_wide_kernel();
 const void* block_scaled_kernel(Packing packing);
 
 }  // namespace moesaic::gpu

@@ -27,6 +27,8 @@ using SortedBarrier = ptx::UnalignedBarrier<3, kShape.math_threads() + kShape.to
 template <BlockShape kShape>  // Also for math warps that sit a tile out.
 using JoinBarrier = ptx::UnalignedBarrier<4, kShape.math_threads()>;
 
+constexpr int kWarpgroupWarps = 4;
+
 // One lane arrives for its warp. compute-sanitizer's racecheck cannot see that the others are ordered before
 // it.
 constexpr int kWarpArrivals = build::kForRacecheck ? kWarpLanes : 1;
@@ -65,9 +67,9 @@ struct SharedState {
       std::array<uint16_t, kMaxBlockSortPairs> pair_of_row;
     } routing;
     std::array<float4, kShape.math_threads() - kWarpLanes> split_sums;
+    std::array<float2, kShape.math_threads()> maxima;
   };
-  alignas(
-      8) std::array<std::array<float, 2 * kStripRows>, kShape.math_warps> row_terms;  // Scales, then biases.
+  alignas(8) std::array<std::array<float, 2 * kStripRows>, kMaxTileStrips> row_terms;  // Scales, then biases.
   std::array<Flag, 2> verdicts;  // Of the barriers with other ranks.
 
   // Between ranks it is never zero, so that every launch has the same kinds of task.

@@ -19,6 +19,11 @@ class Barrier {
     cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
                                          cuda::ptx::space_shared, &state_, bytes);
   }
+  __device__ void expect(uint32_t bytes) {
+    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&state_)),
+                 "r"(bytes)
+                 : "memory");
+  }
   // Arrives once this thread's copy_16_bytes() so far have landed. CUDA 12.8's CCCL has no form of this.
   __device__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&state_)) : "memory");
@@ -49,6 +54,9 @@ struct UnalignedBarrier {
 
 // Orders ordinary accesses to shared memory with those of bulk copies and wgmma.
 __device__ inline void fence_async_proxy() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
+
+// The same, for global memory too.
+__device__ inline void fence_all_async_proxy() { cuda::ptx::fence_proxy_async(); }
 
 // Adds to a counter in global memory, after all the writes that this thread has made or has waited
 // for. Unlike an atomic_ref's fetch_add, it asks for no reply.

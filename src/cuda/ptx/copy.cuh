@@ -69,6 +69,10 @@ __device__ inline void prefetch_to_l2(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 
+__device__ inline void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
@@ -83,6 +87,29 @@ __device__ inline uint4 load_relaxed(const void* from) {
   return words;
 }
 
+// One word or two, and otherwise a zero for the second. If they are not wanted, the first is all ones.
+__device__ inline uint2 load_words_if(bool is_wanted, bool has_two, const uint32_t* from) {
+  uint2 words{UINT32_MAX, 0};
+  asm volatile(
+      "{ .reg .pred one, two;\n"
+      "  setp.ne.u32 one, %3, 0;\n"
+      "  setp.ne.u32 two, %4, 0;\n"
+      "  @one ld.global.u32 %0, [%2];\n"
+      "  @two ld.global.v2.u32 {%0, %1}, [%2]; }"
+      : "+r"(words.x), "+r"(words.y)
+      : "l"(from), "r"(uint32_t{is_wanted && !has_two}), "r"(uint32_t{is_wanted && has_two})
+      : "memory");
+  return words;
+}
+
+// Adds 1 to a count in shared memory.
+__device__ inline void count_if(bool is_wanted, int* count) {
+  asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %1, 0; @wanted red.shared.add.u32 [%0], 1; }"
+               :
+               : "r"(shared_address(count)), "r"(uint32_t{is_wanted})
+               : "memory");
+}
+
 // As a plain `if`, this becomes a branch around the store and all that leads to it. Nothing in the thread
 // reads these stores back, so they do not make the compiler reload other memory.
 __device__ inline void store_if(bool is_wanted, void* to, uint32_t word) {
@@ -92,6 +119,15 @@ __device__ inline void store_if(bool is_wanted, void* to, uint32_t word) {
       "  @wanted st.relaxed.gpu.global.u32 [%0], %1; }"
       :
       : "l"(to), "r"(word), "r"(uint32_t{is_wanted}));
+}
+
+__device__ inline void store_if(bool is_wanted, void* to, uint4 words) {
+  asm volatile(
+      "{ .reg .pred wanted;\n"
+      "  setp.ne.u32 wanted, %5, 0;\n"
+      "  @wanted st.relaxed.gpu.global.v4.u32 [%0], {%1, %2, %3, %4}; }"
+      :
+      : "l"(to), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(uint32_t{is_wanted}));
 }
 
 __device__ inline void store_if(bool is_wanted, void* to, float2 pair) {

@@ -47,14 +47,15 @@ __device__ inline bool elect_one() {
 }
 
 // Four 8 x 8 matrices of 16-bit numbers. Lane l gives the address of row l % 8 of matrix l / 8.
-__device__ inline Fragment load_matrices(const void* row) {
+__device__ inline Fragment load_matrices(uint32_t row_address) {
   Fragment matrices;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
-               : "r"(shared_address(row))
+               : "r"(row_address)
                : "memory");
   return matrices;
 }
+__device__ inline Fragment load_matrices(const void* row) { return load_matrices(shared_address(row)); }
 
 // The first two of them.
 __device__ inline Fragment load_two_matrices(const void* row) {

@@ -1,4 +1,4 @@
-// Hopper's warpgroup MMA, with A in registers and B in shared memory.
+// Hopper's warpgroup MMA, with B in shared memory, and A there too or in registers.
 #pragma once
 
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // Every N that is a multiple of 8.
@@ -7,13 +7,20 @@
 #include <cute/arch/mma_sm90.hpp>
 #include <utility>
 
+#include "common/build_info.h"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/warp.cuh"
 #include "format/layout.h"
 
 namespace moesaic::ptx {
 
-// Names a B operand of 128-byte rows, one after another, with the 128-byte swizzle.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool kRunsWgmma = !build::kEmulatesBlockScaled;
+#else
+constexpr bool kRunsWgmma = false;
+#endif
+
+// Names an operand of 128-byte rows, one after another, with the 128-byte swizzle.
 class SwizzledRows {
  public:
   __device__ explicit SwizzledRows(const void* rows) : address_(shared_address(rows) >> 4) {}
@@ -37,6 +44,18 @@ __device__ void wgmma(float* sums, const Fragment& a, uint64_t b_descriptor, boo
   using Instruction = decltype(cute::SM90::GMMA::rs_op_selector<Element, Element, float, Shape>());
   [&]<int... kIdx>(std::integer_sequence<int, kIdx...>) {
     Instruction::fma(a[0], a[1], a[2], a[3], b_descriptor, sums[kIdx]...,
+                     adds ? cute::SM90::GMMA::ScaleOut::One : cute::SM90::GMMA::ScaleOut::Zero);
+  }(std::make_integer_sequence<int, kN / 2>{});
+}
+
+// The same for E4M3, with A in shared memory.
+template <int kN>
+__device__ void wgmma(float* sums, uint64_t a_descriptor, uint64_t b_descriptor, bool adds) {
+  using Element = cute::float_e4m3_t;
+  using Shape = cute::Shape<cute::_64, cute::Int<kN>, cute::_32>;
+  using Instruction = decltype(cute::SM90::GMMA::ss_op_selector<Element, Element, float, Shape>());
+  [&]<int... kIdx>(std::integer_sequence<int, kIdx...>) {
+    Instruction::fma(a_descriptor, b_descriptor, sums[kIdx]...,
                      adds ? cute::SM90::GMMA::ScaleOut::One : cute::SM90::GMMA::ScaleOut::Zero);
   }(std::make_integer_sequence<int, kN / 2>{});
 }

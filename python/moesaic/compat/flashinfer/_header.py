@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-_FIELDS = 4  # Floats: the even rows' scale, the odd rows', the input's, and one unused.
+_FIELDS = 4  # Scales of the even rows, the odd rows and the input, and flags that are zero in these formats.
 
 
 class GemmScales(NamedTuple):

@@ -27,6 +27,13 @@ concept EnginePolicy = requires(const LayerParams& params, SharedState<kShapeOf<
   Policy::template run_tile<Weights>(params, shared, slot, ring);
 };
 
+// Of a tile that has yet to start. Its matrix's header comes with its first stage.
+template <BlockShape kShape>
+__device__ bool is_irregular(SharedState<kShape>& shared, const TaskSlot& slot, const Cursor& ring) {
+  shared.stages[ring.idx()].full.wait(ring.parity());
+  return ptx::uniform(slot.scales[LayerParams::gemm_idx(slot.task.kind)].is_irregular);
+}
+
 // Visits each of a tile's stages once it is full, with the atoms of the tile that it holds, and then frees
 // it.
 template <class Visitor, BlockShape kShape>

@@ -96,18 +96,40 @@ class LaneWeights<Weights> {
   uint32_t scale_bytes_;  // The even row's for each half, and then the odd row's.
 };
 
+// The four matrices of a fragment are the atom's two runs of eight lines, for each half of the step.
 template <>
 class LaneWeights<Fp8ForFp8> {
  public:
-  __device__ LaneWeights(const Fp8ForFp8::Atom& atom, int lane) : atom_(atom), lane_(lane) {}
+  __device__ LaneWeights(const Fp8ForFp8::Atom& atom, int lane)
+      : address_(ptx::shared_address(atom.codes.data()) + swizzled_offset(lane & 15, lane >> 4)) {}
   [[nodiscard]] __device__ Fragment fragment(int step) const {
-    const LaneWords words = atom_.codes[step][lane_];
-    return {words[0], words[1], words[2], words[3]};
+    return ptx::load_matrices(address_ ^ step * kStepBytes);
   }
 
  private:
-  const Fp8ForFp8::Atom& atom_;
-  int lane_;
+  uint32_t address_;
+};
+
+template <Packing kPacking>
+class LaneWeights<Mxfp4As<kPacking>> {
+ public:
+  __device__ LaneWeights(const E2m1AsE4m3::Atom& atom, int lane)
+      : codes_{atom.codes[0][lane], atom.codes[1][lane]},
+        scales_(reinterpret_cast<const uint2&>(atom.scales[lane >> 2])) {}
+
+  // Unless the matrix is irregular.
+  [[nodiscard]] __device__ Fragment fragment(int step) const {
+    const auto row = [&](int parity, uint32_t scales) {
+      return E2m1AsE4m3::as_e4m3(codes_[step / 2][step % 2 * 2 + parity],
+                                 pick_bytes(scales, 0, 0x4440 + step));
+    };
+    const auto even = row(0, scales_.x), odd = row(1, scales_.y);
+    return {even[0], odd[0], even[1], odd[1]};
+  }
+
+ private:
+  std::array<LaneWords, 2> codes_;
+  uint2 scales_;
 };
 
 // The four matrices of a fragment are the even rows and the odd rows, for each half of the step.

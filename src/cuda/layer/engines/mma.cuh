@@ -1,4 +1,4 @@
-// The engine for every GPU: each warp runs mma.sync on its own strip.
+// The main loop for every GPU: each warp runs mma.sync on its own strip.
 #pragma once
 
 #include <algorithm>
@@ -23,10 +23,11 @@ struct MmaLoop {
     for (int atom = stage.first_atom; atom < stage.end_atom; atom += stage.shape.k_split) {
       const LaneWeights<Weights> weights(stage.atom(atom), stage.lane);
       const std::byte* tokens = stage.tokens(atom);
-      if constexpr (has_atom_scales(Weights::kPacking)) {
+      if constexpr (has_atom_scales(Weights::kPacking) || kOperandOf<Weights> == Operand::kE4m3) {
         const auto fragments = all_fragments(weights);
         // As wide as Blackwell's registers allow.
-        constexpr int kSliceOctets = kOperandOf<Weights> == Operand::kE4m3 && kOctets < 7 ? 2 : 1;
+        constexpr int kMostPaired = has_atom_scales(Weights::kPacking) ? 3 : 6;
+        constexpr int kSliceOctets = kOperandOf<Weights> == Operand::kE4m3 && kOctets <= kMostPaired ? 2 : 1;
         for_each_slice<kOctets, kSliceOctets>([&]<Span kSlice> {
           std::array<float, kSlice.count * kOctetSums> atom_sums{};
           add_products<Weights, kSlice>(atom_sums.data(), tokens, offset,

@@ -9,8 +9,7 @@
 
 namespace moesaic::gpu {
 
-constexpr int kOctetSums = 4;   // A lane's accumulators for eight tokens.
-constexpr int kStepBytes = 32;  // Of a token, for any MMA.
+constexpr int kOctetSums = 4;  // A lane's accumulators for eight tokens.
 
 // With the engines that decode.
 template <class Weights>
@@ -38,6 +37,7 @@ struct StageOperands {
   int first_atom, end_atom;
   StageShape shape;
   int lane;
+  bool is_last;  // Of its tile's stages.
 
   [[nodiscard]] __device__ const Atom& atom(int atom_idx) const {
     return weights[atom_idx * (is_row_major(Weights::kPacking) ? num_strips : 1)];
@@ -50,21 +50,37 @@ struct StageOperands {
     return first_token_scales + atom_idx * scale_atom_bytes;
   }
 
+  // Of the lane's two tokens in an octet.
+  [[nodiscard]] __device__ float2 lane_token_scales(int atom_idx, int octet) const {
+    if (kOperandOf<Weights> != Operand::kE4m3) return {1, 1};
+    return reinterpret_cast<const float2*>(token_scales(atom_idx))[4 * octet + (lane & 3)];
+  }
+
+  // Where a token has one scale for all of K.
+  template <int kOctets>
+  __device__ void scale_by_tokens(float* sums) const {
+#pragma unroll
+    for (int octet = 0; octet < kOctets; ++octet, sums += kOctetSums) {
+      const float2 columns = lane_token_scales(0, octet);
+      sums[0] *= columns.x, sums[1] *= columns.y, sums[2] *= columns.x, sums[3] *= columns.y;
+    }
+  }
+
   // sums += one atom's sums, times their FP32 scales.
   template <Span kOctets>
   __device__ void add_scaled(float* sums, const float* atom_sums, int atom_idx) const {
-    const AtomScales rows = atom_scales[atom_idx * num_strips];
-    const auto* scales = reinterpret_cast<const float2*>(token_scales(atom_idx));
+    AtomScales rows{};
+    if constexpr (has_atom_scales(Weights::kPacking)) rows = atom_scales[atom_idx * num_strips];
+    const auto add = [](float& sum, float term, float column, float row) {
+      sum = Weights::kTraits.has_atom_scales ? fmaf(term * column, row, sum) : fmaf(term, column, sum);
+    };
     sums += kOctets.first * kOctetSums;
 #pragma unroll
     for (int octet = kOctets.first; octet < kOctets.end();
          ++octet, sums += kOctetSums, atom_sums += kOctetSums) {
-      const float2 columns =
-          kOperandOf<Weights> == Operand::kE4m3 ? scales[4 * octet + (lane & 3)] : float2{1, 1};
-      sums[0] = fmaf(atom_sums[0] * columns.x, rows.even, sums[0]);
-      sums[1] = fmaf(atom_sums[1] * columns.y, rows.even, sums[1]);
-      sums[2] = fmaf(atom_sums[2] * columns.x, rows.odd, sums[2]);
-      sums[3] = fmaf(atom_sums[3] * columns.y, rows.odd, sums[3]);
+      const float2 columns = lane_token_scales(atom_idx, octet);
+      add(sums[0], atom_sums[0], columns.x, rows.even), add(sums[1], atom_sums[1], columns.y, rows.even);
+      add(sums[2], atom_sums[2], columns.x, rows.odd), add(sums[3], atom_sums[3], columns.y, rows.odd);
     }
   }
 };

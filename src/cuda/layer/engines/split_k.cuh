@@ -1,6 +1,7 @@
 // Adds up, in order, the sums of the warps that have shared a strip's K.
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "cuda/layer/engines/operands.cuh"
@@ -10,15 +11,17 @@ namespace moesaic::gpu {
 
 // Part 0 of each strip ends up with its sums. A slower warp may still be reading the scratch, hence
 // the first barrier.
-template <size_t kNumSums, BlockShape kShape>
+template <TileRules kRules, size_t kNumSums, BlockShape kShape>
 __device__ void join_k_parts(SharedState<kShape>& shared, const Task& task, WarpShare share,
                              std::array<float, kNumSums>& sums) {
+  constexpr int kMostTokens = kRules.splits_k ? kRules.warp_tokens : kMaxWarpgroupSplitTokens;
+  constexpr int kOctets = std::min<int>(kNumSums / kOctetSums, kMostTokens / kOctetTokens);
   constexpr int kPartsAtOnce = kNumSums <= 2 * kOctetSums ? 4 : 1;
   const int k_split = ptx::uniform(task.stage.k_split), num_rows = ptx::uniform(task.rows.count);
   const int thread_idx = ptx::thread_idx(), part_threads = task.span.count * kWarpLanes;
   if (k_split == 1) return;
 #pragma unroll
-  for (int octet = 0; octet < kNumSums / kOctetSums; ++octet) {
+  for (int octet = 0; octet < kOctets; ++octet) {
     if (octet * kOctetTokens >= num_rows) break;
     float* own = &sums[octet * kOctetSums];
     JoinBarrier<kShape>::sync();

@@ -6,11 +6,14 @@
 #include <array>
 
 #include "common/integers.h"
+#include "cuda/layer/engines/by_blocks.cuh"
 #include "cuda/layer/engines/engine.cuh"
 #include "cuda/layer/engines/operands.cuh"
 #include "cuda/layer/engines/split_k.cuh"
+#include "cuda/layer/epilogue/round_results.cuh"
 #include "cuda/layer/epilogue/store_strip.cuh"
-#include "cuda/layer/loaders/tokens.cuh"
+#include "cuda/layer/loaders/tokens_bulk.cuh"
+#include "cuda/layer/loaders/tokens_gather.cuh"
 #include "cuda/layer/loaders/weights.cuh"
 #include "cuda/layer/rows/operand_rows.cuh"
 #include "cuda/layer/shared_state.cuh"
@@ -48,43 +51,59 @@ __device__ void multiply_within(const LayerParams& params, SharedState<kShape>& 
   constexpr bool kIsRowMajor = is_row_major(Weights::kPacking);
   const Task& task = slot.task;
   const StageShape shape = task.stage;
-  const int lane = ptx::lane_idx(), num_strips = task.span.count;
+  const int lane = ptx::lane_idx(), num_strips = shape.strips;
   const int strip_offset =
       shape.weights_offset(kRules) + share.strip_idx * (kIsRowMajor ? 1 : shape.atoms) * kRules.atom_bytes;
   std::array<float, kMaxOctets * kOctetSums> sums{};
-  with_width<kMinOctets, kMaxOctets>(num_octets, [&]<int kOctets> {
+  const auto for_each_stages_operands = [&]<int kOctets>(auto multiply) {
+    // Without uniform(), the compiler keeps this flag in a register through all the tasks, and spills it.
+    const bool has_own_tokens = takes_rounded_inputs(Weights::kPacking) &&
+                                kOctets * kOctetTokens <= kMaxRoundingTileTokens &&
+                                ptx::uniform(params.plan.rounds_in_tiles);
     for_each_stage(params, shared, task, ring, [&](const std::byte* stage, Span atoms) {
       StageOperands<Weights> operands{
           .first_tokens = stage + share.token_rows.first * token_bytes(kOperand),
           // Read again from the task, this offset holds no register through the main loop.
-          .first_token_scales = stage + task.stage.token_scales_offset(kRules, task.span.count) +
-                                share.token_rows.first * sizeof(float),
+          .first_token_scales =
+              stage + task.stage.token_scales_offset(kRules) + share.token_rows.first * sizeof(float),
           .token_atom_bytes = shape.token_atom_bytes(kOperand),
           .scale_atom_bytes = shape.scale_atom_bytes(kOperand),
           .atom_scales =
-              reinterpret_cast<const AtomScales*>(stage + shape.atom_scales_offset(kRules, num_strips)) +
-              share.strip_idx,
+              reinterpret_cast<const AtomScales*>(stage + shape.atom_scales_offset(kRules)) + share.strip_idx,
           .weights = reinterpret_cast<const Atom*>(stage + strip_offset),
           .num_strips = num_strips,
           .first_atom = share.k_part,
           .end_atom = atoms.count,
           .shape = shape,
-          .lane = lane};
-      if constexpr (takes_rounded_inputs(Weights::kPacking) &&
-                    kOctets * kOctetTokens <= kMaxRoundingTileTokens) {
-        if (params.plan.rounds_in_tiles) {
-          const auto own = tile_operands<kOperand>(shared, task);
-          operands.first_tokens = own.values.data + atoms.first * own.atom_bytes;
-          operands.first_token_scales = own.scales.data + atoms.first * own.scale_atom_bytes;
-        }
+          .lane = lane,
+          .is_last = atoms.end() == task.atoms.count};
+      if (has_own_tokens) {
+        const auto own = tile_operands<kOperand>(shared, task);
+        operands.first_tokens = own.values.data + atoms.first * own.atom_bytes;
+        operands.first_token_scales = own.scales.data + atoms.first * own.scale_atom_bytes;
       }
-      Loop::template multiply<Weights, kOctets>(operands, sums.data());
+      multiply(operands);
     });
-  });
-  if constexpr (kRules.splits_k) join_k_parts(shared, task, share, sums);
+  };
+  constexpr bool kMayBeIrregular = is_mxfp4_as_fp8(Weights::kPacking);
+  if (kMayBeIrregular && is_irregular(shared, slot, ring)) {
+    if constexpr (kMayBeIrregular) {
+      for_each_stages_operands.template operator()<kMinOctets>([&](const StageOperands<Weights>& operands) {
+        multiply_by_blocks<Weights, kMaxOctets>(operands, num_octets, sums.data());
+      });
+    }
+  } else {
+    with_width<kMinOctets, kMaxOctets>(num_octets, [&]<int kOctets> {
+      for_each_stages_operands.template operator()<kOctets>([&](const StageOperands<Weights>& operands) {
+        Loop::template multiply<Weights, kOctets>(operands, sums.data());
+      });
+    });
+  }
+  if constexpr (kRules.may_split_k()) join_k_parts<kRules>(shared, task, share, sums);
   if (share.k_part > 0) return;
   const float decode_factor = has_scale_bytes(kOperand) ? 1 : Weights::kDecodeFactor;
-  store_strip<kBatchOctets>(params, shared, slot, strip_lane<kRules>(task), decode_factor, sums);
+  store_strip<kBatchOctets, kRules.may_round_in_epilogue>(params, shared, slot, strip_lane<kRules>(task),
+                                                          decode_factor, sums);
 }
 
 // Narrow tiles are over so soon that clearing and passing a wide tile's accumulators would show.
@@ -97,7 +116,7 @@ __device__ void multiply_tile(const LayerParams& params, SharedState<kShape>& sh
   const WarpShare share = share_of<kRules>(slot.task, warp_idx);
   if (!ptx::uniform(share.has_work)) {
     for_each_stage(params, shared, slot.task, ring, [](const std::byte*, Span) {});
-    if constexpr (kRules.splits_k) sit_out_join<kShape>(slot.task);
+    if constexpr (kRules.may_split_k()) sit_out_join<kShape>(slot.task);
     return;
   }
   if (share.k_part == 0) fetch_row_terms(params, shared, slot.task, warp_idx, share.strip_idx);
@@ -114,7 +133,7 @@ template <class Loop>
 struct StripEngine {
   static constexpr Engine kEngine = Loop::kEngine;
   static constexpr bool kIsCompiled = Loop::kIsCompiled;
-  using Shared = SharedState<kStripBlock>;
+  using Shared = SharedState<kShapeOf<Loop>>;
 
   template <class Weights, class Action>
   static __device__ void load_weights(const LayerParams& params, Shared& shared, const Task& tile,
@@ -125,13 +144,24 @@ struct StripEngine {
   template <class Weights>
   static __device__ void load_tokens(const LayerParams& params, Shared& shared, const TaskSlot& slot,
                                      Cursor& ring) {
+    if constexpr (kEngine == Engine::kWgmma) {
+      if (params.plan.copies_tokens_in_bulk)
+        return copy_tokens<kRulesOf<Weights, Loop>>(params, shared, slot.task, ring);
+    }
     gather_tokens<kRulesOf<Weights, Loop>>(params, shared, slot, ring);
   }
 
   template <class Weights>
   static __device__ __forceinline__ void run_tile(const LayerParams& params, Shared& shared,
                                                   const TaskSlot& slot, Cursor& ring) {
+    constexpr bool kMayRound = kRulesOf<Weights, Loop>.may_round_in_epilogue;
+    const auto rounds = [&] {
+      return params.plan.rounds_in_epilogue && ptx::uniform(slot.task.kind) == TaskKind::kFc1;
+    };
+    // A slower warp may still be rounding the last tile's results.
+    if (kMayRound && rounds()) MathBarrier<kShapeOf<Loop>>::sync();
     multiply_tile<Weights, Loop>(params, shared, slot, ring);
+    if (kMayRound && rounds()) round_results<Weights, kRulesOf<Weights, Loop>.operand>(params, shared, slot);
   }
 };
 

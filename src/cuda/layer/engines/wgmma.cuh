@@ -1,11 +1,10 @@
-// Hopper's engine: four warpgroups, each running wgmma on four strips. While one decodes, the other
-// three keep the tensor cores busy, so none needs a second set of operand registers.
+// Hopper's main loop: four warpgroups, each running wgmma on four strips. While one decodes, the other three
+// keep the tensor cores busy.
 #pragma once
 
 #include <algorithm>
 #include <array>
 
-#include "common/build_info.h"
 #include "cuda/layer/engines/lane_weights.cuh"
 #include "cuda/layer/engines/operands.cuh"
 #include "cuda/ptx/warp.cuh"
@@ -16,26 +15,30 @@ namespace moesaic::gpu {
 
 struct WgmmaLoop {
   static constexpr Engine kEngine = Engine::kWgmma;
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  static constexpr bool kIsCompiled = !build::kEmulatesBlockScaled;
-#else
-  static constexpr bool kIsCompiled = false;
-#endif
+  static constexpr bool kIsCompiled = ptx::kRunsWgmma;
 
   template <class Weights, int kOctets>
   static __device__ void multiply(const StageOperands<Weights>& stage, float* sums) {
     ptx::fence_async_proxy();  // The tokens came by ordinary copies, and wgmma reads by the async proxy.
-    ptx::SwizzledRows tokens(stage.tokens(0));
-    __builtin_assume(stage.end_atom > 0);
+    // Where warpgroups share a tile's K, one may have no atom in its last stage.
+    constexpr bool kMaySplit = kOctets * kOctetTokens <= kMaxWarpgroupSplitTokens;
+    const int first_atom = kMaySplit ? ptx::uniform(stage.first_atom) : 0,
+              step = kMaySplit ? ptx::uniform(stage.shape.k_split) : 1;
+    ptx::SwizzledRows tokens(stage.tokens(first_atom));
+    if (!kMaySplit) __builtin_assume(stage.end_atom > 0);
 #pragma unroll 1
-    for (int atom = 0; atom < stage.end_atom; ++atom, tokens.advance(kOctets * kOctetBytes)) {
-      if constexpr (has_atom_scales(Weights::kPacking)) {
+    for (int atom = first_atom; atom < stage.end_atom;
+         atom += step, tokens.advance(step * kOctets * kOctetBytes)) {
+      if constexpr (has_second_sums(Weights::kPacking)) {
         add_scaled_atom<Weights, kOctets>(stage, atom, tokens, sums);
       } else {
         add_atom<Weights, kOctets>(stage, atom, tokens, sums);
       }
     }
     ptx::pin_registers<kOctets * kOctetSums>(sums);
+    if constexpr (Weights::kTraits.sums_all_of_k) {
+      if (stage.is_last) stage.template scale_by_tokens<kOctets>(sums);
+    }
   }
 
  private:
@@ -61,7 +64,8 @@ struct WgmmaLoop {
                                                                 tokens.descriptor((first + i) * kStepBytes));
       }
       ptx::wgmma_commit();
-      ptx::wgmma_wait<0>();
+      // A narrow tile has the registers to decode its second batch while the first runs.
+      if (kOctets > 8 || first > 0) ptx::wgmma_wait<0>();
     }
   }
 

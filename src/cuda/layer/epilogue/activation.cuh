@@ -34,6 +34,14 @@ __device__ void activate(const Activation& activation, LaneResults<kOctets>& res
     for (float4& result : results) result.x = gate(result.x), result.y = gate(result.y);
   };
 
+  if (kind == ActivationKind::kSwiglu && limit == INFINITY && alpha == 1 &&
+      beta == 0) {  // Half the instructions.
+#pragma unroll
+    for (float4& result : results) {
+      result.x = result.x * sigmoid(result.x) * result.z, result.y = result.y * sigmoid(result.y) * result.w;
+    }
+    return;
+  }
   if (kind == ActivationKind::kRelu2) {
     const auto relu2 = [&](float up) {
       return ptx::max_or_nan(clamp(up), 0) * ptx::max_or_nan(clamp(up), 0);

@@ -7,6 +7,7 @@
 
 #include "cuda/layer/engines/operands.cuh"
 #include "cuda/layer/epilogue/activation.cuh"
+#include "cuda/layer/epilogue/round_results.cuh"
 #include "cuda/layer/rows/columns.cuh"
 #include "cuda/layer/shared_state.cuh"
 #include "cuda/ptx/copy.cuh"
@@ -199,7 +200,7 @@ __device__ void add_to_output(const Gemm& gemm, const Task& task, const RowTarge
   }
 }
 
-template <int kBatchOctets, size_t kNumSums, BlockShape kShape>
+template <int kBatchOctets, bool kMayRound, size_t kNumSums, BlockShape kShape>
 __device__ void store_strip(const LayerParams& params, SharedState<kShape>& shared, const TaskSlot& slot,
                             StripLane own, float decode_factor, const std::array<float, kNumSums>& sums) {
   constexpr int kBatchTokens = kBatchOctets * kOctetTokens;
@@ -222,7 +223,9 @@ __device__ void store_strip(const LayerParams& params, SharedState<kShape>& shar
   for (int batch_idx = 0; batch_idx < num_batches; ++batch_idx) {
     LaneResults<kBatchOctets> results = scale_batch<kBatchOctets>(sums, batch_idx, terms);
     if (activates != Activates::kNo) activate(params.spec.activation, results);
-    if (activates == Activates::kGated) {
+    if (kMayRound && to.store == Store::kRounded) {
+      keep_results(shared, own.strip_idx, batch_idx * kBatchTokens, own.rows.count, results);
+    } else if (activates == Activates::kGated) {
       store_gated(to, results);
     } else if (to.store == Store::kStridedOut) {
       store_strided(params, task, own, to.rows_left, results);

@@ -14,8 +14,8 @@ namespace moesaic::gpu {
 __device__ inline void prefetch_weights(const LayerParams& params) {
   const int slot = ptx::lane_idx(), bytes = params.plan.prefetch_bytes;
   if (params.plan.sorting != Sorting::kInEveryBlock || slot >= params.call.top_k) return;
-  const int expert_idx =
-      expert_of(params, load_id(params.call.topk_ids, id_address(params.call.topk_ids, 0, slot)));
+  const std::array id{load_id(params.call.topk_ids, id_address(params.call.topk_ids, 0, slot))};
+  const int expert_idx = experts_of(params, id)[0];
   if (expert_idx != kNoExpert && bytes > 0)
     ptx::prefetch_to_l2(params.expert(expert_idx) + blockIdx.x * bytes, bytes);
 }

@@ -3,10 +3,12 @@
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 
 #include "cuda/layer/shared_state.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/launch.cuh"
+#include "cuda/tensor_map.h"
 #include "format/packings.h"
 
 namespace moesaic::gpu {
@@ -17,6 +19,22 @@ struct StageCopy {
   ptx::Barrier& landed;
   ptx::L2Policy policy;
 };
+
+// Returns false if the stage has another shape than the plan's boxes.
+template <TileRules kRules>
+__device__ bool copy_as_boxes(const LayerParams& params, const Task& task, const StageCopy& copy) {
+  const int gemm_idx = LayerParams::gemm_idx(task.kind);
+  const auto [strips, atoms] = params.plan.weight_boxes[gemm_idx];
+  if (task.span.count != strips || (!kRules.has_tokens_as_rows && copy.atoms.count != atoms)) return false;
+#pragma unroll 1
+  for (int atom = 0; atom < copy.atoms.count; atom += atoms) {
+    const int3 place{(copy.atoms.first + atom) * (kRules.atom_bytes / kStripMapElementBytes), task.span.first,
+                     task.expert_idx};
+    ptx::copy_box(copy.to + atom * strips * kRules.atom_bytes, params.weight_maps[gemm_idx], place,
+                  copy.landed, copy.policy);
+  }
+  return true;
+}
 
 // A copy for each strip, unless the stage holds all of K: then the strips are one run of bytes.
 template <TileRules kRules>
@@ -32,15 +50,35 @@ __device__ void copy_packed(const LayerParams& params, const Task& task, const S
     ptx::copy_bulk(to, from, bytes, copy.landed, copy.policy);
     to += task.stage.atoms * kRules.atom_bytes, from += gemm.num_atoms * kRules.atom_bytes;
   }
-  if constexpr (has_atom_scales(kRules.packing)) {
-    const int scale_bytes = task.span.count * sizeof(AtomScales);
-    to = copy.to + task.stage.atoms * task.span.count * kRules.atom_bytes;
-    from = params.expert(task.expert_idx) + gemm.atom_scale_offset(task.span.first, copy.atoms.first);
+}
+
+// A descriptor needs all the strips of an atom together.
+template <TileRules kRules>
+__device__ void copy_by_atoms(const LayerParams& params, const Task& task, const StageCopy& copy) {
+  const GemmLayout& gemm = params.gemm(task.kind).layout;
+  const int num_strips = task.span.count, strip_bytes = gemm.num_atoms * kRules.atom_bytes;
+  const std::byte* first =
+      params.expert(task.expert_idx) + gemm.atom_offset(task.span.first, copy.atoms.first, kRules.atom_bytes);
 #pragma unroll 1
-    for (int copies_left = copy.atoms.count; copies_left > 0; --copies_left) {
-      ptx::copy_bulk(to, from, scale_bytes, copy.landed, ptx::l2_policy(false));
-      to += scale_bytes, from += gemm.num_strips * sizeof(AtomScales);
-    }
+  for (int atom = 0; atom < copy.atoms.count; ++atom) {
+    const std::byte* from = first + atom * kRules.atom_bytes;
+    std::byte* to = copy.to + atom * task.stage.strips * kRules.atom_bytes;
+#pragma unroll 4
+    for (int strip = 0; strip < num_strips; ++strip, to += kRules.atom_bytes, from += strip_bytes)
+      ptx::copy_bulk(to, from, kRules.atom_bytes, copy.landed, copy.policy);
+  }
+}
+
+template <TileRules kRules>
+__device__ void copy_atom_scales(const LayerParams& params, const Task& task, const StageCopy& copy) {
+  const GemmLayout& gemm = params.gemm(task.kind).layout;
+  std::byte* to = copy.to + task.stage.atoms * task.stage.strips * kRules.atom_bytes;
+  const std::byte* from =
+      params.expert(task.expert_idx) + gemm.atom_scale_offset(task.span.first, copy.atoms.first);
+#pragma unroll 1
+  for (int copies_left = copy.atoms.count; copies_left > 0; --copies_left) {
+    ptx::copy_bulk(to, from, task.span.count * sizeof(AtomScales), copy.landed, ptx::l2_policy(false));
+    to += task.stage.strips * sizeof(AtomScales), from += gemm.num_strips * sizeof(AtomScales);
   }
 }
 
@@ -66,8 +104,10 @@ __device__ void prefetch_strips(const LayerParams& params, const Task& task) {
   const int lane = ptx::lane_idx();
   const int num_atoms = std::min(
       quotient(params.plan.prefetch_bytes, task.span.count * kRules.atom_bytes) + 1, task.atoms.count);
+  if (lane == 0 &&
+      (std::bool_constant<is_row_major(kRules.packing)>() || params.plan.weight_boxes[0].strips > 0))
+    ptx::prefetch_map(params.weight_maps[0]);
   if constexpr (is_row_major(kRules.packing)) {
-    if (lane == 0) ptx::prefetch_map(params.weight_maps[0]);
     const int first_k = task.atoms.first * kAtomK,
               end_row = std::min(task.span.end() * kStripRows, gemm.num_rows);
     const int bytes = 2 * std::min(num_atoms * kAtomK, gemm.k - first_k) / kVectorBytes * kVectorBytes;
@@ -113,9 +153,11 @@ __device__ void stream_weights(const LayerParams& params, SharedState<kShape>& s
       }
       if constexpr (is_row_major(kRules.packing)) {
         copy_row_major<kRules>(params, task, copy);
-      } else {
-        copy_packed<kRules>(params, task, copy);
+      } else if (!copy_as_boxes<kRules>(params, task, copy)) {
+        kRules.has_tokens_as_rows ? copy_by_atoms<kRules>(params, task, copy)
+                                  : copy_packed<kRules>(params, task, copy);
       }
+      if constexpr (has_atom_scales(kRules.packing)) copy_atom_scales<kRules>(params, task, copy);
     }
     __syncwarp();
     ring.advance(params.plan.num_stages);

@@ -28,7 +28,8 @@ __device__ void wait_until_ready(const LayerParams& params, TaskSlot& slot, int&
     while (launch_count < slot.task.after_launch_count) {
       launch_count = Counter(params.counters->launch).load(cuda::memory_order_acquire);
     }
-    if (slot.task.kind == (params.plan.rounds_in_tiles ? TaskKind::kFc2 : TaskKind::kQuantizeHidden))
+    if (slot.task.after_row_tile_count > 0 &&
+        (slot.task.kind != TaskKind::kFc2 || params.plan.rounds_in_tiles))
       wait_for_row_tile(params, slot.task);
     slot.ready.arrive();
   }
@@ -50,7 +51,7 @@ __device__ void clear_counters_if_last(const LayerParams& params) {
   __syncwarp();
   if (lane == 0) counters.num_claimed = 0, counters.launch = 0, counters.num_departed = 0;
   const int max_row_tiles =
-      params.plan.sorting == Sorting::kInEveryBlock ? params.call.num_tokens * params.call.top_k : 0;
+      params.plan.sorting == Sorting::kInEveryBlock ? params.call.num_tokens * params.call.top_k : 1;
 #pragma unroll 1
   for (int row_tile = lane; row_tile < max_row_tiles; row_tile += kWarpLanes)
     counters.row_tiles[row_tile] = 0;

@@ -17,13 +17,11 @@ namespace moesaic::gpu {
 // have not started, as beside another stream's kernel, the launch goes on claiming.
 class Claim {
  public:
-  __device__ explicit Claim(const LayerParams& params) : params_(params) {
-    if (params.counters == nullptr) {  // No task waits for another.
-      mode_ = Mode::kDealing, task_idx_ = static_cast<int>(blockIdx.x);
-    } else {
-      claim();
-      mode_ = params.plan.deals_tasks ? Mode::kUndecided : Mode::kClaiming;
-    }
+  __device__ explicit Claim(const LayerParams& params)
+      : params_(params), task_idx_(static_cast<int>(blockIdx.x)) {
+    if (params.counters == nullptr) return;  // No task waits for another.
+    claim();
+    mode_ = params.plan.deals_tasks ? Mode::kUndecided : Mode::kClaiming;
   }
 
   [[nodiscard]] __device__ int task_idx() {
@@ -70,8 +68,8 @@ class Claim {
   }
 
   const LayerParams& params_;
-  Mode mode_;
-  int task_idx_ = 0;
+  Mode mode_ = Mode::kDealing;
+  int task_idx_;
   unsigned num_claimed_ = 0;
 };
 
@@ -109,8 +107,8 @@ __device__ void schedule_tasks(const LayerParams& params, SharedState<kShape>& s
       TaskSlot& slot = shared.slots[queue.idx()];
       slot.vacant.wait(queue.previous_parity());
       if (ptx::lane_idx() == 0) slot.task = task;
-      arrive_as_warp(
-          slot.posted);  // After a chunk's end, the math overwrites the starts that all lanes have read.
+      // After a chunk's end, the math overwrites the starts that all lanes have read.
+      arrive_as_warp(slot.posted);
       if (task.is_last) return;
       is_over = task.kind == TaskKind::kEndOfChunk;  // The claim then stands, for a later chunk.
       if (is_tile(task.kind)) {

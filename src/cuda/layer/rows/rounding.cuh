@@ -19,20 +19,29 @@ __device__ inline float lane_amax(const LaneColumns& values) {
   return amax;
 }
 
-template <int kBlockColumns>
-__device__ float block_amax(const LaneColumns& values) {
-  float amax = lane_amax(values);
+__device__ inline float batch_amax(const SegmentBatch& batch) {
+  return ptx::max_or_nan(ptx::max_or_nan(lane_amax(batch[0]), lane_amax(batch[1])),
+                         ptx::max_or_nan(lane_amax(batch[2]), lane_amax(batch[3])));
+}
+
+// Over each run of kLanes.
+template <int kLanes>
+__device__ float max_over_lanes(float amax) {
 #pragma unroll
-  for (int distance = 1; distance * kLaneColumns < kBlockColumns; distance *= 2)
+  for (int distance = 1; distance < kLanes; distance *= 2)
     amax = ptx::max_or_nan(amax, __shfl_xor_sync(ptx::kAllLanes, amax, distance));
   return amax;
 }
 
+template <int kBlockColumns>
+__device__ float block_amax(const LaneColumns& values) {
+  return max_over_lanes<kBlockColumns / kLaneColumns>(lane_amax(values));
+}
+
 // Of the warp's segments, and `amax` so far.
 __device__ inline float warp_amax(const SegmentBatch& batch, float amax) {
-#pragma unroll
-  for (int i = 0; i < kBatchSegments; ++i) amax = ptx::max_or_nan(amax, lane_amax(batch[i]));
-  return __uint_as_float(__reduce_max_sync(ptx::kAllLanes, magnitude_bits(amax)));
+  return __uint_as_float(
+      __reduce_max_sync(ptx::kAllLanes, magnitude_bits(ptx::max_or_nan(amax, batch_amax(batch)))));
 }
 
 // The E4M3 or UE8M0 byte of a scale that one holds exactly, less any sign.
@@ -46,25 +55,24 @@ __device__ InputFormat input_format_of(const LayerParams& params) {
   if constexpr (is_block_scaled(Weights::kPacking)) return Weights::kInputFormat;
   const InputFormat format = params.spec.input_format;
   if (!takes_rounded_inputs(Weights::kPacking)) return InputFormat::kNone;
-  __builtin_assume(has_float_scales(format) ||
-                   (Weights::kPacking == Packing::kMxfp4 && format == InputFormat::kNone));
+  __builtin_assume(has_float_scales(format));
   return format;
 }
 
 // x / unit. One Newton step makes the product with the reciprocal round as the division would.
-__device__ inline void divide(LaneColumns& values, const BlockScale& scale) {
-  const float reciprocal = 1 / scale.unit;
-  if (scale.by_reciprocal) {
+template <size_t kRuns>
+__device__ void divide(std::array<LaneColumns, kRuns>& runs, const BlockScale& scale, float reciprocal) {
+  const auto replace_each = [&](auto function) {
 #pragma unroll
-    for (int i = 0; i < kLaneColumns; ++i) values[i] *= reciprocal;
-    return;
-  }
-#pragma unroll
-  for (int i = 0; i < kLaneColumns; ++i) {
-    const float estimate = values[i] * reciprocal;
-    const float refined = fmaf(fmaf(-estimate, scale.unit, values[i]), reciprocal, estimate);
-    values[i] = fabsf(refined) < INFINITY ? refined : estimate;
-  }
+    for (int i = 0; i < kRuns * kLaneColumns; ++i)
+      runs[i / kLaneColumns][i % kLaneColumns] = function(runs[i / kLaneColumns][i % kLaneColumns]);
+  };
+  if (scale.by_reciprocal) return replace_each([&](float value) { return value * reciprocal; });
+  replace_each([&](float value) {
+    const float estimate = value * reciprocal;
+    const float refined = fmaf(fmaf(-estimate, scale.unit, value), reciprocal, estimate);
+    return fabsf(refined) < INFINITY ? refined : estimate;
+  });
 }
 
 // To the value of the nearest code, saturating. Adding a number whose last place is the codes' spacing
@@ -89,7 +97,9 @@ __device__ float round_segment(InputFormat format, LaneColumns& values, float ro
                      : size == 16 ? block_amax<16>(values)
                                   : row_amax;
   const BlockScale chosen = block_scale(format, amax, stored_scale);
-  divide(values, chosen);
+  std::array<LaneColumns, 1> run{values};
+  divide(run, chosen, 1 / chosen.unit);
+  values = run[0];
   if constexpr (kOperand == Operand::kBf16) round_to_codes(values, has_fp4_codes(format));
   return chosen.value;
 }

@@ -49,47 +49,46 @@ __device__ LaneColumns load_slowly(const StridedMatrix& from, int row, int colum
 }
 
 // A Vector holds a lane's columns. All the loads start before the first is widened.
-template <class Vector, class Widen>
+template <class Vector, int kStride = kSegmentColumns, class Widen>
 __device__ SegmentBatch load_vectors(const void* row, int column, int end_column, Widen widen) {
   const Vector* from = static_cast<const Vector*>(row) + static_cast<unsigned>(column) / kLaneColumns;
   std::array<Vector, kBatchSegments> vectors{};
 #pragma unroll
   for (int i = 0; i < kBatchSegments; ++i) {
-    if (column + i * kSegmentColumns < end_column) vectors[i] = from[i * kWarpLanes];
+    if (column + i * kStride < end_column) vectors[i] = from[i * kStride / kLaneColumns];
   }
   return {widen(vectors[0]), widen(vectors[1]), widen(vectors[2]), widen(vectors[3])};
 }
 
-// The lane's share of the segments from `column` on, with zeros from `end_column`.
-template <SourceKinds kKinds>
+// The lane's runs of columns, kStride apart from `column` on, with zeros from `end_column`.
+template <SourceKinds kKinds, int kStride = kSegmentColumns>
 __device__ SegmentBatch load_segments(const SourceRows& source, int row, int column, int end_column) {
   const StridedMatrix& from = source.values;
   SegmentBatch batch{};
   if (kKinds.strided && !source.is_in_vectors) {
 #pragma unroll 1
     for (int i = kBatchSegments - 1; i >= 0; --i) {
-      batch = {load_slowly<kKinds.codes>(from, row, column + i * kSegmentColumns, end_column), batch[0],
-               batch[1], batch[2]};
+      batch = {load_slowly<kKinds.codes>(from, row, column + i * kStride, end_column), batch[0], batch[1],
+               batch[2]};
     }
   } else if (kKinds.fp32 && from.dtype == DType::kFp32) {
     const auto* first = reinterpret_cast<const std::byte*>(&from.at<float>(row, 0) + column);
 #pragma unroll
     for (int i = 0; i < kBatchSegments; ++i) {
-      if (column + i * kSegmentColumns < end_column)
-        batch[i] = load_columns(first + i * kSegmentColumns * sizeof(float));
+      if (column + i * kStride < end_column) batch[i] = load_columns(first + i * kStride * sizeof(float));
     }
   } else if (kKinds.codes && from.dtype == DType::kUint8) {
-    batch = load_vectors<uint32_t>(&from.at<uint8_t>(row, 0), column, end_column,
-                                   [](uint32_t codes) { return widen_fp4(codes); });
+    batch = load_vectors<uint32_t, kStride>(&from.at<uint8_t>(row, 0), column, end_column,
+                                            [](uint32_t codes) { return widen_fp4(codes); });
   } else if (kKinds.codes && from.dtype == DType::kFloat8E4m3) {
-    batch = load_vectors<uint2>(&from.at<uint8_t>(row, 0), column, end_column,
-                                [](uint2 codes) { return widen_fp8(codes); });
+    batch = load_vectors<uint2, kStride>(&from.at<uint8_t>(row, 0), column, end_column,
+                                         [](uint2 codes) { return widen_fp8(codes); });
   } else if (const void* words = &from.at<uint16_t>(row, 0); from.dtype == DType::kFp16) {
-    batch = load_vectors<uint4>(words, column, end_column,
-                                [](uint4 pairs) { return widen_columns(pairs, true); });
+    batch = load_vectors<uint4, kStride>(words, column, end_column,
+                                         [](uint4 pairs) { return widen_columns(pairs, true); });
   } else {
-    batch = load_vectors<uint4>(words, column, end_column,
-                                [](uint4 pairs) { return widen_columns(pairs, false); });
+    batch = load_vectors<uint4, kStride>(words, column, end_column,
+                                         [](uint4 pairs) { return widen_columns(pairs, false); });
   }
   return batch;
 }

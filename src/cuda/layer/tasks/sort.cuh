@@ -10,6 +10,7 @@
 #include "common/integers.h"
 #include "cuda/layer/rows/columns.cuh"
 #include "cuda/layer/shared_state.cuh"
+#include "cuda/ptx/copy.cuh"
 #include "plan/schedule.h"
 
 namespace moesaic::gpu {
@@ -35,6 +36,7 @@ __device__ Routes routes_of(const LayerParams& params, SharedState<kShape>& shar
 struct Pair {
   int idx, token;  // Within the chunk.
   int expert;      // Or kNoExpert.
+  bool exists;     // A batch of them may reach past the chunk's end. Those have no expert.
 };
 
 // An id is read as one 32-bit word or two, so that both types take the same code.
@@ -46,13 +48,26 @@ __device__ inline const uint32_t* id_address(const StridedMatrix& ids, int token
 __device__ inline uint2 load_id(const StridedMatrix& ids, const uint32_t* address) {
   return {address[0], id_words(ids) == 2 ? address[1] : 0};
 }
-__device__ inline int expert_of(const LayerParams& params, uint2 id) {
-  if (id.y != 0) return kNoExpert;
+
+// The experts that some ids name. With no branch between them, their loads and their visits overlap.
+template <size_t kCount>
+__device__ std::array<int, kCount> experts_of(const LayerParams& params,
+                                              const std::array<uint2, kCount>& ids) {
+  const auto below = [](uint32_t id, int end) {
+    return id < static_cast<uint32_t>(end) ? static_cast<int>(id) : kNoExpert;
+  };
+  std::array<int, kCount> experts;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) experts[i] = ids[i].y == 0 ? static_cast<int>(ids[i].x) : kNoExpert;
   if (params.call.expert_map != nullptr) {
-    if (id.x >= static_cast<uint32_t>(params.call.num_mapped_ids)) return kNoExpert;
-    id.x = params.call.expert_map[id.x];
+#pragma unroll
+    for (int& expert : experts)
+      expert =
+          below(expert, params.call.num_mapped_ids) != kNoExpert ? params.call.expert_map[expert] : kNoExpert;
   }
-  return id.x < static_cast<uint32_t>(params.spec.layout.num_experts) ? static_cast<int>(id.x) : kNoExpert;
+#pragma unroll
+  for (int& expert : experts) expert = below(expert, params.spec.layout.num_experts);
+  return experts;
 }
 
 // Visits this thread's pairs, with kBatch loads in flight. A thread keeps to one slot, so it divides
@@ -68,24 +83,29 @@ __device__ void for_each_pair(const LayerParams& params, Span chunk, Visitor vis
   // Blocks that all ask for the same lines at once queue for them, so each starts at its own batch.
   const int batch_tokens = kBatch * token_step;
   const int num_batches = quotient(chunk.count + batch_tokens - 1, batch_tokens);
+  const int64_t word_step = id_words(ids) * token_step * ids.row_stride;
   int batch = kBatch == 1 ? 0 : quotient(static_cast<int>(blockIdx.x) * num_batches, params.plan.num_blocks);
 #pragma unroll 1
   for (int n = 0; n < num_batches; ++n, batch = batch + 1 < num_batches ? batch + 1 : 0) {
-    int token = first_token + batch * batch_tokens;
+    const int token = first_token + batch * batch_tokens;
+    const auto has = [&](int i) { return i * token_step < chunk.count - token; };
     const uint32_t* address = id_address(ids, chunk.first + token, slot);
-    std::array<uint2, kBatch> loaded{};
+    std::array<uint2, kBatch> loaded;
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i, address += id_words(ids) * token_step * ids.row_stride) {
-      if (token + i * token_step < chunk.count) loaded[i] = load_id(ids, address);
-    }
+    for (int i = 0; i < kBatch; ++i, address += word_step)
+      loaded[i] = ptx::load_words_if(has(i), id_words(ids) == 2, address);
+    const std::array<int, kBatch> experts = experts_of(params, loaded);
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i, token += token_step) {
-      if (token < chunk.count) visit(Pair{token * top_k + slot, token, expert_of(params, loaded[i])});
+    for (int i = 0; i < kBatch; ++i) {
+      const int own_token = token + i * token_step;
+      visit(Pair{own_token * top_k + slot, own_token, experts[i], has(i)});
     }
   }
 }
 
-constexpr int kLongBatch = 10;
+// For a chunk that every block reads twice. Each then has 8,192 loads in flight.
+template <BlockShape kShape>
+constexpr int kLongBatch = 8192 / kShape.math_threads();
 
 // The sum of `own` over the math threads before this one.
 template <BlockShape kShape>
@@ -113,9 +133,8 @@ __device__ void count_pairs(const LayerParams& params, SharedState<kShape>& shar
 #pragma unroll
   for (int i = 0; i < kThreadExperts; ++i) tallies[first_expert + i] = 0;
   MathBarrier<kShape>::sync();
-  for_each_pair<kShape, kBatch>(params, chunk, [&](Pair pair) {
-    if (pair.expert != kNoExpert) atomicAdd(&tallies[pair.expert], 1);
-  });
+  for_each_pair<kShape, kBatch>(
+      params, chunk, [&](Pair pair) { ptx::count_if(pair.expert != kNoExpert, &tallies[0] + pair.expert); });
   MathBarrier<kShape>::sync();
 
   const int tile_tokens = params.plan.row_tile_tokens;
@@ -173,6 +192,7 @@ __device__ void sort_in_block(const LayerParams& params, SharedState<kShape>& sh
   });
   MathBarrier<kShape>::sync();
   for_each_pair<kShape, 1>(params, chunk, [&](Pair pair) {
+    if (!pair.exists) return;
     int row = kNoRow;
     if (pair.expert != kNoExpert) {
       const int first = shared.starts[pair.expert].row, end = shared.starts[pair.expert + 1].row;
@@ -186,8 +206,8 @@ __device__ void sort_in_block(const LayerParams& params, SharedState<kShape>& sh
   SortedBarrier<kShape>::sync();
 }
 
-// A sort task: sorts the pairs of some experts into the workspace, and clears their row tiles' counters.
-// An expert's rows come in any order, which changes no bit of a result.
+// A sort task: sorts the pairs of some experts into the workspace, and clears their row tiles' counters. The
+// last clears the slabs' too. An expert's rows come in any order, which changes no bit of a result.
 template <BlockShape kShape>
 __device__ void sort(const LayerParams& params, SharedState<kShape>& shared, Span chunk, Span experts) {
   const int thread_idx = ptx::thread_idx();
@@ -205,17 +225,29 @@ __device__ void sort(const LayerParams& params, SharedState<kShape>& shared, Spa
     params.row_tile_counters[row_tile] = 0;
   }
   MathBarrier<kShape>::sync();
-  for_each_pair<kShape, kLongBatch>(params, chunk, [&](Pair pair) {
-    if (pair.expert == kNoExpert && experts.first == 0) routes.row_of_pair[pair.idx] = kNoRow;
-    if (pair.expert < experts.first || pair.expert >= experts.end()) return;
-    const int row = atomicAdd(&next_rows[pair.expert], 1);
-    routes.row_of_pair[pair.idx] = row;
-    routes.token_of_row[row] = pair.token;
-    if (!params.plan.adds_atomically) return;
-    const int slot = pair.idx - pair.token * params.call.top_k;
-    params.row_targets()[row] = {pair.token,
-                                 load_float(params.call.topk_weights, chunk.first + pair.token, slot)};
+  // Few of a warp's lanes find a pair at once, so they only note it, in the place of its token.
+  const Span rows{shared.starts[experts.first].row,
+                  shared.starts[experts.end()].row - shared.starts[experts.first].row};
+  for_each_pair<kShape, kLongBatch<kShape>>(params, chunk, [&](Pair pair) {
+    // The first task takes those of no expert too.
+    const int first = experts.first == 0 ? kNoExpert : experts.first;
+    if (static_cast<unsigned>(pair.expert - first) >= experts.end() - first) return;
+    if (pair.expert != kNoExpert) {
+      routes.token_of_row[atomicAdd(&next_rows[pair.expert], 1)] = pair.idx;
+    } else if (pair.exists) {
+      routes.row_of_pair[pair.idx] = kNoRow;
+    }
   });
+  MathBarrier<kShape>::sync();
+#pragma unroll 1
+  for (int row = rows.first + thread_idx; row < rows.end(); row += kShape.math_threads()) {
+    const int pair_idx = routes.token_of_row[row], token = quotient(pair_idx, params.call.top_k);
+    routes.row_of_pair[pair_idx] = row;
+    routes.token_of_row[row] = token;
+    if (params.plan.adds_atomically)
+      params.row_targets()[row] = {token, load_float(params.call.topk_weights, chunk.first + token,
+                                                     pair_idx - token * params.call.top_k)};
+  }
 }
 
 // The other half of a sort task, if FC2 adds to the output.

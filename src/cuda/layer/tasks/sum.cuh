@@ -1,5 +1,6 @@
 // The sum task. For experts it weighs a token's partial rows and adds them in slot order; for a linear
-// layer it adds the parts of K in order. Both are in FP32. A warp takes one segment of a token at a time.
+// layer it adds the parts of K in order. Both are in FP32. A warp takes a segment or two of a token at a
+// time.
 //
 // Under expert parallelism, the sum goes to the token's own rank. Few of a token's experts are
 // here, so a warp then takes a batch of segments, to have as many loads in flight.
@@ -28,7 +29,8 @@ struct SumItem {
 template <BlockShape kShape>
 __device__ SumItem look_up(const LayerParams& params, SharedState<kShape>& shared, Span chunk, int item_idx) {
   const int top_k = params.call.top_k, lane = ptx::lane_idx();
-  const int item_columns = params.is_expert_parallel() ? int{kBatchColumns} : int{kSegmentColumns};
+  const int item_columns =
+      params.is_expert_parallel() ? int{kBatchColumns} : sum_segments(kShape.math_warps) * kSegmentColumns;
   const int token = quotient(item_idx, params.plan.row_items.sum);
   const int column = (item_idx - token * params.plan.row_items.sum) * item_columns + lane * kLaneColumns;
   if (lane >= top_k || params.spec.layout.is_linear()) return {token, column, kNoRow, 0};
@@ -41,23 +43,26 @@ __device__ inline void add_weighted(LaneColumns& sums, float weight, const LaneC
   for (int i = 0; i < kLaneColumns; ++i) sums[i] = fmaf(weight, terms[i], sums[i]);
 }
 
-__device__ inline LaneColumns add_slots(const LayerParams& params, const SumItem& item) {
-  constexpr int kBatch = 10;  // Loads in flight: one trip to memory for a top-k up to this.
-  const int top_k = params.call.top_k;
+template <int kSegments>
+__device__ std::array<LaneColumns, kSegments> add_slots(const LayerParams& params, const SumItem& item) {
+  constexpr int kBatch = 10;  // Rows in flight: one trip to memory for a top-k up to this.
+  const int top_k = params.call.top_k, columns_left = params.spec.layout.hidden - item.column;
   const Rows partials{params.gemms[1].output.rows.data + 2 * item.column,
                       params.gemms[1].output.rows.row_bytes};
-  const bool has_columns = item.column < params.spec.layout.hidden;
-  LaneColumns sums{};
+  std::array<LaneColumns, kSegments> sums{};
 #pragma unroll 1
   for (int first_slot = 0; first_slot < top_k; first_slot += kBatch) {
-    std::array<uint4, kBatch> batch{};
+    std::array<uint4, std::size_t{kBatch} * kSegments> batch{};
     // This ends: the rows are those of earlier tasks, whose stores are as strong as these loads.
     do {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const int row = __shfl_sync(ptx::kAllLanes, item.row, first_slot + i);
-        if (first_slot + i < top_k && row != kNoRow && has_columns)
-          batch[i] = ptx::load_relaxed(partials.row(row));
+#pragma unroll
+        for (int j = 0; j < kSegments; ++j) {
+          if (first_slot + i < top_k && row != kNoRow && j * kSegmentColumns < columns_left)
+            batch[i * kSegments + j] = ptx::load_relaxed(partials.row(row) + 2 * j * kSegmentColumns);
+        }
       }
     } while (params.plan.polls_partials() && warp_has_sentinel(batch));
     // The weight of a slot that names no expert may be anything, NaN included.
@@ -65,25 +70,33 @@ __device__ inline LaneColumns add_slots(const LayerParams& params, const SumItem
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const float weight = __shfl_sync(ptx::kAllLanes, live_weight, first_slot + i);
-      if (first_slot + i < top_k) add_weighted(sums, weight, widen_columns(batch[i], false));
+#pragma unroll
+      for (int j = 0; j < kSegments; ++j) {
+        if (first_slot + i < top_k)
+          add_weighted(sums[j], weight, widen_columns(batch[i * kSegments + j], false));
+      }
     }
   }
   return sums;
 }
 
-__device__ inline LaneColumns add_k_parts(const LayerParams& params, const SumItem& item) {
+template <int kSegments>
+__device__ std::array<LaneColumns, kSegments> add_k_parts(const LayerParams& params, const SumItem& item) {
   const GemmOutput& parts = params.gemms[0].output;
-  const std::byte* columns = parts.rows.row(item.token) + item.column * sizeof(float);
-  std::array<LaneColumns, kMaxKParts> loaded{};
+  std::array<LaneColumns, kSegments> sums{};
 #pragma unroll
-  for (int part = 0; part < kMaxKParts; ++part) {
-    if (part < params.plan.k_parts && item.column < params.spec.layout.intermediate) {
-      loaded[part] = load_columns(columns + part * parts.k_part_bytes);
+  for (int j = 0, column = item.column; j < kSegments; ++j, column += kSegmentColumns) {
+    const std::byte* columns = parts.rows.row(item.token) + column * sizeof(float);
+    std::array<LaneColumns, kMaxKParts> loaded{};
+#pragma unroll
+    for (int part = 0; part < kMaxKParts; ++part) {
+      if (part < params.plan.k_parts && column < params.spec.layout.intermediate) {
+        loaded[part] = load_columns(columns + part * parts.k_part_bytes);
+      }
     }
-  }
-  LaneColumns sums{};
 #pragma unroll
-  for (const LaneColumns& part : loaded) add_weighted(sums, 1, part);
+    for (const LaneColumns& part : loaded) add_weighted(sums[j], 1, part);
+  }
   return sums;
 }
 
@@ -120,8 +133,10 @@ __device__ inline void add_slots_and_send(const LayerParams& params, Span chunk,
 }
 
 template <class Wait, BlockShape kShape>
-__device__ void sum(const LayerParams& params, SharedState<kShape>& shared, Span chunk, Span items,
+__device__ void sum(const LayerParams& params, SharedState<kShape>& shared, const Task& task,
                     Wait wait_until_ready) {
+  constexpr int kSegments = sum_segments(kShape.math_warps);
+  const Span chunk = task.chunk, items = task.span;
   int item_idx = items.first + ptx::warp_idx();
   if (item_idx >= items.end()) return;
   // Each item is looked up one ahead: the first while FC2 finishes, if the block has its own routes.
@@ -137,9 +152,11 @@ __device__ void sum(const LayerParams& params, SharedState<kShape>& shared, Span
       add_slots_and_send(params, chunk, item);
       continue;
     }
-    const LaneColumns sums =
-        params.spec.layout.is_linear() ? add_k_parts(params, item) : add_slots(params, item);
-    store_output(params, chunk.first + item.token, item.column, sums);
+    const auto sums = params.spec.layout.is_linear() ? add_k_parts<kSegments>(params, item)
+                                                     : add_slots<kSegments>(params, item);
+#pragma unroll
+    for (int j = 0; j < kSegments; ++j)
+      store_output(params, chunk.first + item.token, item.column + j * kSegmentColumns, sums[j]);
   }
 }
 

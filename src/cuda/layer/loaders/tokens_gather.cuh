@@ -1,4 +1,4 @@
-// The token loaders: gather a tile's rows of a GEMM's input into the ring of stages.
+// The token loaders gather a tile's rows of a GEMM's input into the ring of stages.
 // A bulk copy can neither gather nor swizzle rows, so each lane copies 16 bytes at a time.
 #pragma once
 
@@ -62,8 +62,8 @@ __device__ void gather_rows(const LayerParams& params, SharedState<kShape>& shar
   for (int i = 0; i < kScaleRows; ++i)
     scales[i] = reinterpret_cast<const float*>(
         input.scales.row(source_row(first_scale_row + i * kShape.token_threads())));
-  const int scales_offset = shape.token_scales_offset(kRules, task.span.count) +
-                            scale_slot(kRules.operand, first_scale_row) * sizeof(float);
+  const int scales_offset =
+      shape.token_scales_offset(kRules) + scale_slot(kRules.operand, first_scale_row) * sizeof(float);
 
   if (starts_early(params)) ptx::wait_for_earlier_kernels();
   if (task.kind == TaskKind::kFc2)
