@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from moesaic._native import LIMITS
+
 # The library's limits, for calls that would otherwise allocate their outputs before it could refuse them.
-MAX_TOKENS, MAX_EXPERTS, MAX_TOP_K = 2**31 - 1, 1024, 32
+MAX_TOKENS, MAX_EXPERTS, MAX_TOP_K = LIMITS["tokens"], LIMITS["experts"], LIMITS["top_k"]
 
 
 def as_integer(name: str, value: Any) -> int:

@@ -7,11 +7,13 @@ import torch
 
 from moesaic._activation import Activation
 from moesaic._config import PLAIN_FORMATS
+from moesaic._native import lib
 from moesaic._quantized import QuantizedTensor, quantize
 from moesaic._weights import Matrices
 
 PLAIN_DTYPES = {name: dtype for dtype, name in PLAIN_FORMATS.items()}
-STORED_SCALE_FORMATS = ("nvfp4", "fp8_tensor")  # As input formats, these need calibrating.
+# As input formats, these need calibrating.
+STORED_SCALE_FORMATS = tuple(str(name) for name, has_stored_scale in lib.input_formats() if has_stored_scale)
 
 
 class ExpertWeights(NamedTuple):

@@ -36,6 +36,7 @@ def _load_library() -> Any:
 lib = _load_library()
 
 GPU_ENGINES: tuple[str, ...] = tuple(map(str, lib.gpu_engines()))
+LIMITS: dict[str, int] = {str(name): most for name, most in lib.limits().items()}
 
 
 class DeviceSpec(NamedTuple):

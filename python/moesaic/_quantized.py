@@ -25,21 +25,24 @@ class _Format(NamedTuple):
     data_dtypes: tuple[torch.dtype, ...]
     scale_dtypes: tuple[torch.dtype, ...]
     blocks: tuple[_Block, ...]
-    k_multiple: int = 1
+    k_multiple: int
 
     @property
     def weights_per_byte(self) -> int:
         return 2 if self.data_dtypes is FP4_DTYPES else 1
 
 
-_FORMATS = {
-    "nvfp4": _Format(FP4_DTYPES, _E4M3_DTYPES, ((1, 16),), k_multiple=16),
-    "mxfp4": _Format(FP4_DTYPES, UE8M0_DTYPES, ((1, 32),), k_multiple=32),
-    "mxfp8": _Format(_E4M3_DTYPES, UE8M0_DTYPES, ((1, 32),), k_multiple=32),
-    "fp8_block": _Format(_E4M3_DTYPES, _FP8_SCALE_DTYPES, ((128, 128), _TOKEN_BLOCK)),
-    "fp8_channel": _Format(_E4M3_DTYPES, _FP8_SCALE_DTYPES, ((1, None),)),
-    "fp8_tensor": _Format(_E4M3_DTYPES, _FP8_SCALE_DTYPES, ((None, None),)),
-}
+def _format_of(name: str, has_fp4_codes: bool, rows: int, columns: int, k_multiple: int) -> _Format:
+    """The library's traits, with torch's types."""
+    scale_dtypes = (
+        _E4M3_DTYPES if name == "nvfp4" else UE8M0_DTYPES if name.startswith("mx") else _FP8_SCALE_DTYPES
+    )
+    block = (rows or None, columns or None)
+    blocks = (block, _TOKEN_BLOCK) if name == "fp8_block" else (block,)
+    return _Format(FP4_DTYPES if has_fp4_codes else _E4M3_DTYPES, scale_dtypes, blocks, k_multiple)
+
+
+_FORMATS = {str(name): _format_of(name, *traits) for name, *traits in lib.quantized_formats()}
 QUANTIZED_FORMATS = tuple(_FORMATS)
 
 Fields = tuple[str, torch.Tensor, torch.Tensor | None, torch.Tensor | None]

@@ -49,7 +49,8 @@ QuantizedArgument::QuantizedArgument(std::string_view name, const QuantizedView&
       members_[1].expect_dtype(kFp8ScaleTypes);
       stack_.global_scales = one_for_each_matrix(members_[1], view.scales);
       break;
-    default: break;
+    case Format::kBf16:
+    case Format::kFp16: break;
   }
 }
 

@@ -1,7 +1,6 @@
 #include "moesaic/route.h"
 
 #include <cstdint>
-#include <limits>
 #include <span>
 
 #include "api/argument.h"
@@ -17,12 +16,11 @@ namespace {
 constexpr std::initializer_list<DType> kLogitTypes{DType::kFp32, DType::kBf16, DType::kFp16};
 
 void check_sizes(int64_t num_experts, int64_t top_k) {
-  if (num_experts < 1 || num_experts > routing::kMaxExperts) {
-    refuse("logits has ", num_experts, " experts on its last axis, but must have from 1 to ",
-           routing::kMaxExperts, ". Pass it as [..., experts].");
+  if (num_experts < 1 || num_experts > kMaxExperts) {
+    refuse("logits has ", num_experts, " experts on its last axis, but must have from 1 to ", kMaxExperts,
+           ". Pass it as [..., experts].");
   }
-  if (top_k < 1 || top_k > routing::kMaxTopK)
-    refuse("top_k is ", top_k, ", but must be from 1 to ", routing::kMaxTopK, ".");
+  if (top_k < 1 || top_k > kMaxTopK) refuse("top_k is ", top_k, ", but must be from 1 to ", kMaxTopK, ".");
   if (top_k > num_experts)
     refuse("top_k is ", top_k, ", but logits has only ", num_experts, " experts. Choose no more than that.");
 }
@@ -48,7 +46,6 @@ void check_groups(const Router& router, int64_t num_experts) {
 }
 
 int count_tokens(const Argument& logits) {
-  constexpr int kMaxTokens = std::numeric_limits<int>::max();  // A GPU's limit on blocks.
   int64_t num_tokens = 1;
   for (const int64_t size : logits.shape().first(logits.shape().size() - 1)) num_tokens *= size;
   if (num_tokens > kMaxTokens)

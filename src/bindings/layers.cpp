@@ -18,7 +18,6 @@
 #include "moesaic/linear.h"
 #include "moesaic/moe.h"
 #include "moesaic/reference.h"
-#include "plan/engines.h"
 #include "plan/problem.h"
 
 namespace moesaic::bindings {
@@ -142,12 +141,6 @@ bool is_linear(int64_t handle) { return std::holds_alternative<Linear>(layer_at(
 
 std::string version() { return std::string(build::kVersion); }
 
-ffi::Array<ffi::String> gpu_engines() {
-  ffi::Array<ffi::String> names;
-  for (const EngineSpec& spec : kEngines) names.push_back(message(spec.engine));
-  return names;
-}
-
 std::string device_name(int64_t device_idx) { return describe(device_at(device_idx)).name; }
 
 Fields plan_layer(const Config& config, int64_t num_tokens, int64_t top_k, ffi::AnyView gpu,
@@ -253,7 +246,6 @@ void linear_reference(const Config& config, const Fields& weights, ffi::AnyView 
 }  // namespace
 
 MOESAIC_EXPORT(version)
-MOESAIC_EXPORT(gpu_engines)
 MOESAIC_EXPORT(device_name)
 MOESAIC_EXPORT(plan_layer)
 MOESAIC_EXPORT(layer_create)

@@ -46,10 +46,14 @@ int nearest_k_parts(const Work& work, int wanted) {
   return std::max(std::min({wanted, fitting, work.spec.layout.fc1.num_atoms, kMaxKParts}), 1);
 }
 
-// The workspace has no counters for smaller row tiles of an expert's rows.
+// The workspace has no counters for smaller row tiles of an expert's rows, and the kernel cannot number all
+// the narrowest tiles of a huge linear layer.
 int nearest_row_tile_tokens(const Work& work, int wanted) {
+  constexpr int kNarrowest = 2 * kOctetTokens;
   if (work.rules.has_tokens_as_rows) return wanted > kWarpgroupTokens ? kFullTileTokens : kWarpgroupTokens;
-  const int fewest = work.spec.layout.is_linear() ? 2 * kOctetTokens : kFewestMaxTokens;
+  const bool may_be_narrowest =
+      work.spec.layout.is_linear() && work.num_linear_tiles(kNarrowest) <= kMaxQuotientValue;
+  const int fewest = may_be_narrowest ? kNarrowest : kFewestMaxTokens;
   return std::clamp(wanted, fewest, work.rules.max_tokens()) / kOctetTokens * kOctetTokens;
 }
 

@@ -6,15 +6,13 @@
 #include <optional>
 
 #include "common/call.h"
+#include "common/limits.h"
 #include "format/layout.h"
 #include "moesaic/plan.h"
 #include "plan/task.h"
 #include "plan/workspace.h"
 
 namespace moesaic {
-
-constexpr int kMaxExperts = 1024;
-constexpr int kMaxTopK = kWarpLanes;  // The sum gives each slot a lane.
 
 constexpr int kMaxBlockSortPairs = 1024;
 

@@ -23,7 +23,6 @@ namespace {
 using Reason = std::optional<std::string>;
 
 constexpr int64_t kMaxOutFeatures = 262144;  // Of a linear layer, which may hold a vocabulary.
-constexpr int64_t kMaxTokens = (int64_t{1} << 31) - 1;
 
 Reason first_of(std::initializer_list<Reason> reasons) {
   const auto* found = std::ranges::find_if(reasons, [](const Reason& reason) { return reason.has_value(); });
@@ -175,7 +174,7 @@ Reason why_not_served(Format format, InputFormat input_format, const PlanOptions
                  " weights with input_format ", input_format, ". It takes ",
                  options.engine == Engine::kBlockScaled
                      ? "nvfp4 with nvfp4, mxfp4 with mxfp4 or mxfp8, mxfp8 with mxfp8, and "
-                     : "mxfp4 with fp8_block or fp8_block_ue8m0, and ",
+                     : "",
                  "FP8 with FP8. Use 'mma', or leave it unset.");
 }
 

@@ -5,12 +5,10 @@
 #include <bit>
 #include <cstdint>
 
+#include "common/limits.h"
 #include "moesaic/route.h"
 
 namespace moesaic::routing {
-
-constexpr int kMaxExperts = 1024;
-constexpr int kMaxTopK = 32;
 
 // A number for each expert, in FP32, BF16 or FP16.
 struct ExpertValues {

@@ -96,7 +96,7 @@ TEST(Route, AWarpAgreesWithOneLane) {
     int num_experts, top_k, num_groups, top_groups;
   };
   std::mt19937 random(0);
-  std::vector<float> logits(routing::kMaxExperts), bias(routing::kMaxExperts);
+  std::vector<float> logits(kMaxExperts), bias(kMaxExperts);
   for (float& logit : logits) logit = static_cast<float>(random() % 16) / 4;  // Many ties.
   for (float& value : bias) value = -static_cast<float>(random() % 4);
 

@@ -314,6 +314,18 @@ TEST(LaunchPlan, BlocksShareTheKOfAFewLongRows) {
   EXPECT_EQ(plan.k_parts * spec.layout.fc1.num_strips, 128);
 }
 
+TEST(LaunchPlan, AHintCannotMakeMoreTilesThanTheKernelCanNumber) {
+  constexpr int kNumTokens = 65'535;
+  const LayerSpec spec{.layout =
+                           expert_layout({LayerKind::kLinear, atom_shape(Packing::kNvfp4), 64, 262'144})};
+  const PlanHints narrow{
+      .min_tokens = 1, .max_tokens = kNumTokens, .top_k = 1, .tile_tokens = 16, .tile_rows = 16};
+  const LaunchPlan plan = plan_launch(spec, {kNumTokens, 1}, describe("h100"), {.hints = {narrow}});
+  EXPECT_LE(
+      ceil_div(plan.chunk_tokens, plan.row_tile_tokens) * (spec.layout.fc1.num_strips / plan.fc1_tile_strips),
+      kMaxQuotientValue);
+}
+
 void expect_fits(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu) {
   const LaunchPlan plan = plan_launch(spec, batch, gpu, {});
   const auto num_pairs = static_cast<int>(plan.chunk_tokens * batch.top_k);

@@ -4,13 +4,15 @@ from typing import NamedTuple
 
 import torch
 
+from moesaic._config import PLAIN_FORMATS
 from moesaic._experts import STORED_SCALE_FORMATS, token_dtype
+from moesaic._native import lib
 from moesaic._quantized import QUANTIZED_FORMATS
 
 DEFAULT_FORMAT = "nvfp4"
 NO_INPUT_FORMAT = "none"
-WEIGHT_FORMATS = (*QUANTIZED_FORMATS, "bf16", "fp16")
-INPUT_FORMATS = (None, *QUANTIZED_FORMATS, "fp8_block_ue8m0")
+WEIGHT_FORMATS = (*QUANTIZED_FORMATS, *PLAIN_FORMATS.values())
+INPUT_FORMATS = (None, *(str(name) for name, _ in lib.input_formats()))
 
 
 class Formats(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from moesaic._config import Hints
-from moesaic._native import GPU_ENGINES
+from moesaic._native import GPU_ENGINES, LIMITS
 from moesaic.bench.accuracy import error_limit
 from moesaic.bench.contenders import Ours
 from moesaic.bench.results import Measurement
@@ -17,7 +17,6 @@ Choices = Mapping[str, Sequence[int | bool | str]]
 _MIN_STEP_GAIN = 1.01
 _MIN_GAIN = 1.02  # Less would be noise.
 _NUM_FINALS = 2
-_MAX_DEALT_PAIRS, _MAX_ROUNDING_TOKENS = 1024, 16  # Beyond these the planner does not follow such hints.
 
 
 @dataclass
@@ -93,13 +92,13 @@ def _choices(workload: Workload, num_tokens: int) -> Choices:
     """Those that matter most come first."""
     shape = workload.shape
     num_pairs = num_tokens * shape.top_k
-    may_round = workload.formats.inputs is not None and num_tokens <= _MAX_ROUNDING_TOKENS
+    may_round = workload.formats.inputs is not None and num_tokens <= LIMITS["rounding_tokens"]
     return {
         "engine": GPU_ENGINES,
         "k_parts": (1, 2, 4) if shape.kind == LINEARS else (),
         "tile_tokens": (32, 64, 80, 96, 128, 256),
         "tile_rows": (256, 128, 64, 32),
-        "deals_tasks": (False, True) if num_pairs <= _MAX_DEALT_PAIRS else (),
+        "deals_tasks": (False, True) if num_pairs <= LIMITS["dealt_pairs"] else (),
         "rounds_in_tiles": (False, True) if may_round else (),
         "stages": (3, 4, 6, 8),
     }

@@ -6,6 +6,7 @@ from itertools import product
 
 import torch
 
+from moesaic._native import LIMITS
 from moesaic.bench.formats import Formats
 from moesaic.bench.memory import OUT_OF_MEMORY
 from moesaic.bench.ranks.cluster import devices_for, random_cluster
@@ -18,7 +19,7 @@ from moesaic.cli.options import AskedLayer
 from moesaic.cli.output import check_errors, progress_bar, publish
 
 DEFAULT_RANKS_FORMATS = ("bf16", "fp8_block:fp8_block", "mxfp4:mxfp8", "nvfp4", "nvfp4:nvfp4")
-_MAX_RANKS = 32
+_MAX_RANKS = LIMITS["ranks"]
 
 
 def prepare_process(num_ranks: int) -> None:
