@@ -154,7 +154,8 @@ def test_the_floor_is_the_larger_time():
     [
         ("fp8_block:fp8_channel", torch.float8_e4m3fn),
         ("fp8_block", torch.bfloat16),
-        ("mxfp4:fp8_block", torch.bfloat16),
+        ("mxfp4:fp8_block", torch.float8_e4m3fn),
+        ("mxfp4:mxfp8", torch.bfloat16),
         ("fp16", torch.float16),
     ],
 )

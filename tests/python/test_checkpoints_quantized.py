@@ -99,7 +99,9 @@ def test_the_ranks_parts_keep_the_stored_codes(name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_auto_rounds_inputs_only_where_there_are_tensor_cores_for_it(name, gpu, moesaic):
     format, own, _ = FORMATS[name]
-    has_cores = gpu != "cpu" if format.startswith("fp8") else gpu == "rtx-pro-6000" and own == format
+    has_fp8_inputs = str(own).startswith("fp8")
+    is_native_on_sm120 = own == format or format.startswith("fp8")
+    has_cores = {"cpu": False, "h100": has_fp8_inputs, "rtx-pro-6000": is_native_on_sm120}[gpu]
     experts = json.loads(moesaic("inspect", FOLDER / name, "--gpu", gpu, "--json", "-").out)["layers"][0]
     assert (experts["format"], experts["input_format"]) == (format, own if has_cores else None)
 
