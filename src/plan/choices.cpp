@@ -67,7 +67,8 @@ Engine choose_engine(const ExpertLayout& layout, Batch batch, const DeviceSpec& 
   const bool gains = is_fp8 || packing == Packing::kNvfp4 || packing == Packing::kMxfp4;
   if (may_be_wide && num_tokens > (is_tall ? kWarpgroupTokens : kNarrowTokens)) return Engine::kWgmmaWide;
   const bool is_decode = num_tokens <= (is_fp8 ? kOctetTokens : kNarrowTokens);
-  const bool is_short = !is_fp8 && has_few_strips(layout, num_tokens, gpu.num_sms);
+  const bool is_short = is_fp8 ? num_tokens <= kNarrowTokens && 2 * layout.fc1.num_strips <= gpu.num_sms
+                               : has_few_strips(layout, num_tokens, gpu.num_sms);
   return (is_decode && !(is_tall && gains)) || is_short ? Engine::kMma : Engine::kWgmma;
 }
 
@@ -79,8 +80,9 @@ int choose_k_parts(const Work& work) {
   const int least_strip_bytes = rules.splits_k ? 256 * 1024 : 32 * 1024;
   if (gemm.num_atoms * rules.atom_bytes < least_strip_bytes) return 1;
   // Up to this K, short tiles whose warpgroups share it do better, unless even those are few.
+  const int short_tokens = rules.has_tokens_as_rows ? 2 * kNarrowTokens : kNarrowTokens;
   if (!rules.splits_k && gemm.k <= 4096 &&
-      kMaxKParts * work.num_linear_tiles(kNarrowTokens, kWarpgroupStrips) > work.num_blocks)
+      kMaxKParts * work.num_linear_tiles(short_tokens, kWarpgroupStrips) > work.num_blocks)
     return 1;
   const int64_t num_tiles = work.num_linear_tiles(std::min(rules.warp_tokens, kEfficientTokens),
                                                   rules.splits_k ? 1 : kMaxTileStrips);
@@ -109,7 +111,8 @@ bool chooses_to_round_in_epilogue(const Work& work, const LaunchPlan& plan) {
   const int num_rows = work.typical_rows(plan.row_tile_tokens);
   const int num_tiles =
       ceil_div(work.num_pairs, num_rows) * ceil_div(work.spec.layout.fc1.num_strips, kMaxTileStrips);
-  return num_rows <= kEfficientTokens && num_tiles >= 2 * work.num_blocks;
+  const int fewest_rows = is_mxfp4_as_fp8(work.rules.packing) ? kNarrowTokens + 1 : 1;
+  return fewest_rows <= num_rows && num_rows <= kEfficientTokens && num_tiles >= 2 * work.num_blocks;
 }
 
 // A bulk copy has a fixed cost, which a stage of few tokens does not repay.
@@ -198,6 +201,7 @@ int choose_num_stages(const Work& work, const LaunchPlan& plan, int most_rows, i
       2 * bytes_of(rules, {plan.fc2_tile_strips, num_rows, 1}) <= stage_bytes_for(kNumLarge, ring_bytes);
   if (work.spec.layout.fc1.num_atoms == 1) return kMaxStages;
   if (rules.has_tokens_as_rows) return kNumLarge;
+  if (!rules.splits_k && is_mxfp4_as_fp8(rules.packing) && plan.rounds_in_tiles) return kNumHuge;
   if (!rules.splits_k && (work.spec.layout.is_linear() || is_mxfp4_as_fp8(rules.packing))) {
     if (work.spec.layout.is_linear() && plan.k_parts == 1 &&
         2 * work.typical_fc1_tile(plan).num_strips <= kMaxTileStrips)
@@ -210,7 +214,11 @@ int choose_num_stages(const Work& work, const LaunchPlan& plan, int most_rows, i
   if (!holds_two) return plan.deals_tasks ? kNumLarge : kMaxStages;
   if (plan.k_parts > 1 && plan.row_tile_tokens <= kEfficientTokens) return num_small;
   if (!rules.splits_k) return kNumLarge;
-  if (plan.deals_tasks) return weight_bytes(work) <= kMaxShortBytes ? num_small : kNumLarge;
+  const bool has_two_octets = work.spec.layout.is_linear() && plan.engine == Engine::kMma &&
+                              work.num_tokens > kOctetTokens &&
+                              work.spec.layout.fc1.num_strips > work.num_blocks;
+  if (plan.deals_tasks)
+    return weight_bytes(work) <= kMaxShortBytes && !has_two_octets ? num_small : kNumLarge;
   return ring_bytes >= kNumHuge * kHugeStageBytes ? kNumHuge : kNumLarge;
 }
 
@@ -249,8 +257,10 @@ int choose_quantize_tasks(const Work& work, const LaunchPlan& plan) {
 int choose_rounded_items(const Work& work, const LaunchPlan& plan, int width) {
   if (work.spec.input_format == InputFormat::kFp8Channel) return 1;  // Its scale spans the row.
   const int segments = ceil_div(width, kSegmentColumns);
-  if (work.rules.operand == Operand::kE4m3)
-    return ceil_div(segments, kBatchSegments);  // Short ones take as long.
+  if (work.rules.operand == Operand::kE4m3) {  // Its items are one segment, or as long as can be.
+    const bool are_few = work.typical_rows(plan.row_tile_tokens) * segments <= 2 * work.rules.math_warps;
+    return plan.rounds_in_tiles && are_few ? segments : ceil_div(segments, kBatchSegments);
+  }
   const int num_warps = work.rules.math_warps * (plan.rounds_in_tiles ? 1 : work.num_blocks);
   return ceil_div(segments,
                   std::clamp(ceil_div(work.num_pairs / work.top_k * segments, num_warps), 1, kBatchSegments));

@@ -37,9 +37,8 @@ struct InputItem {
 
 // With FP32 scales, four lanes take a whole block. A lane then works out one scale for its four runs, whose
 // two exact divisions would otherwise take most of the time.
-template <class Weights>
-__device__ __forceinline__ void make_item(const Conversion<Operand::kE4m3>& conversion,
-                                          const InputItem& item) {
+__device__ __forceinline__ void make_by_blocks(const Conversion<Operand::kE4m3>& conversion,
+                                               const InputItem& item) {
   constexpr int kBlockLanes = kFp8AtomK / kLaneColumns / kBatchSegments, kStride = kBlockLanes * kLaneColumns;
   const auto& [source, format, k, to] = conversion;
   const bool is_quantized = source.scales.data != nullptr,
@@ -80,8 +79,11 @@ __device__ __forceinline__ void make_item(const Conversion<Operand::kE4m3>& conv
   }
 }
 
+// A lane has eight columns of each segment. No scale may span the row, and with FP32 scales the item is one
+// segment.
 template <class Weights, Operand kOperand>
-__device__ __forceinline__ void make_item(const Conversion<kOperand>& conversion, const InputItem& item) {
+__device__ __forceinline__ void make_by_segments(const Conversion<kOperand>& conversion,
+                                                 const InputItem& item) {
   constexpr bool kRounds = takes_rounded_inputs(Weights::kPacking);
   const auto& [source, format, k, to] = conversion;
   const bool is_quantized = format != InputFormat::kNone && source.scales.data != nullptr;
@@ -89,7 +91,7 @@ __device__ __forceinline__ void make_item(const Conversion<kOperand>& conversion
   SegmentBatch batch = load_segments<SourceKinds{.fp32 = kRounds, .codes = kRounds, .strided = true}>(
       source, item.source_row, first, std::min(item.end_column, k));
 #pragma unroll
-  for (int i = 0; i < kBatchSegments; ++i) {
+  for (int i = 0; i < (kOperand == Operand::kE4m3 ? 1 : kBatchSegments); ++i) {
     if (item.first_column + i * kSegmentColumns >= item.end_column) break;
     const int column = first + i * kSegmentColumns;
     const float scale = format == InputFormat::kNone ? 1
@@ -99,27 +101,40 @@ __device__ __forceinline__ void make_item(const Conversion<kOperand>& conversion
   }
 }
 
-// Calls visit(conversion, whether its source is plain). The general code is a chain of branches, each of
-// which waits for its instructions. So the usual FP8 cases get copies in which the types and formats are
-// constants.
-template <Operand kOperand, class Visitor>
-__device__ __forceinline__ void with_constants(const Conversion<kOperand>& conversion, Visitor visit) {
+// Calls visit(a function that makes an item, whether its source is plain). The general code is a chain of
+// branches, each of which waits for its instructions. So the usual FP8 cases get copies in which the types
+// and formats are constants. Single segments share one short copy, which FC2 then finds in the cache.
+template <class Weights, Operand kOperand, class Visitor>
+__device__ __forceinline__ void with_maker(const Conversion<kOperand>& conversion, bool has_single_segments,
+                                           Visitor visit) {
   if constexpr (kOperand == Operand::kE4m3) {
     const SourceRows& source = conversion.source;
+    const auto by_blocks = [&](const Conversion<kOperand>& known,
+                               bool is_plain) __attribute__((always_inline)) {
+      visit([&](const InputItem& item) __attribute__((always_inline)) { make_by_blocks(known, item); },
+            is_plain);
+    };
     const auto visit_if = [&](DType dtype, InputFormat format) __attribute__((always_inline)) {
       if (source.values.dtype != dtype || conversion.format != format || !source.is_in_vectors) return false;
-      visit(Conversion<kOperand>{{{source.values.data, source.values.row_stride, 1, dtype}, {}, true},
-                                 format,
-                                 conversion.k,
-                                 conversion.to},
-            true);
+      by_blocks({{{source.values.data, source.values.row_stride, 1, dtype}, {}, true},
+                 format,
+                 conversion.k,
+                 conversion.to},
+                true);
       return true;
     };
-    if (visit_if(DType::kBf16, InputFormat::kFp8Block) || visit_if(DType::kFp32, InputFormat::kFp8Block) ||
-        visit_if(DType::kBf16, InputFormat::kFp8Channel) || visit_if(DType::kFp32, InputFormat::kFp8Channel))
+    if (!has_single_segments || conversion.format == InputFormat::kFp8Channel) {
+      if (!visit_if(DType::kBf16, InputFormat::kFp8Block) &&
+          !visit_if(DType::kFp32, InputFormat::kFp8Block) &&
+          !visit_if(DType::kBf16, InputFormat::kFp8Channel) &&
+          !visit_if(DType::kFp32, InputFormat::kFp8Channel))
+        by_blocks(conversion, false);
       return;
+    }
   }
-  visit(conversion, false);
+  visit([&](const InputItem& item)
+            __attribute__((always_inline)) { make_by_segments<Weights>(conversion, item); },
+        false);
 }
 
 template <class Weights>
@@ -144,37 +159,38 @@ __device__ void make_input(const LayerParams& params, SharedState<kShape>& share
   const int item_columns =
       quotient(ceil_div(end_column, kSegmentColumns) + row_items - 1, row_items) * kSegmentColumns;
 
-  const Conversion<kOperand> general{params.sources[is_x ? 0 : 1], input_format_of<Weights>(params),
-                                     gemm.layout.k, to};
+  const Conversion<kOperand> conversion{params.sources[is_x ? 0 : 1], input_format_of<Weights>(params),
+                                        gemm.layout.k, to};
   const int first_row = task.rows.first, first_token = is_x ? task.chunk.first : 0;
   const int rows_ahead = quotient(2 * kShape.math_warps + row_items - 1, row_items);
 
   if (is_own) MathBarrier<kShape>::sync();  // A slower warp may still be reading the last tile's tokens.
   wait_until_ready();
-  with_constants(general, [&](const Conversion<kOperand>& conversion,
-                              bool is_plain) __attribute__((always_inline)) {
+  const bool has_single_segments = is_own && item_columns == kSegmentColumns;
+  with_maker<Weights>(
+      conversion, has_single_segments, [&](auto make_item, bool is_plain) __attribute__((always_inline)) {
 #pragma unroll 1
-    for (int item_idx = items.first + ptx::warp_idx(); item_idx < items.end();
-         item_idx += kShape.math_warps) {
-      const int item_row = quotient(item_idx, row_items), row = first_row + item_row;
-      const int first_column = (item_idx - item_row * row_items) * item_columns;
-      float stored_scale = 1;
-      if (has_stored_scale(conversion.format)) {
-        const int expert_idx = is_routed && !is_own ? expert_of_row(shared, row) : task.expert_idx;
-        stored_scale =
-            reinterpret_cast<const GemmScales*>(params.expert(expert_idx) + gemm.layout.scales_offset)->input;
-      }
-      const bool looks_ahead = is_plain && !is_routed && item_idx + rows_ahead * row_items < items.end();
-      make_item<Weights>(
-          conversion,
-          {.source_row = first_token + (is_routed ? routes_of(params, shared).token_of_row[row] : row),
-           .row = item_row,
-           .first_column = first_column,
-           .end_column = std::min(first_column + item_columns, end_column),
-           .stored_scale = stored_scale,
-           .rows_ahead = looks_ahead ? rows_ahead : 0});
-    }
-  });
+        for (int item_idx = items.first + ptx::warp_idx(); item_idx < items.end();
+             item_idx += kShape.math_warps) {
+          const int item_row = quotient(item_idx, row_items), row = first_row + item_row;
+          const int first_column = (item_idx - item_row * row_items) * item_columns;
+          float stored_scale = 1;
+          if (has_stored_scale(conversion.format)) {
+            const int expert_idx = is_routed && !is_own ? expert_of_row(shared, row) : task.expert_idx;
+            stored_scale =
+                reinterpret_cast<const GemmScales*>(params.expert(expert_idx) + gemm.layout.scales_offset)
+                    ->input;
+          }
+          const bool looks_ahead = is_plain && !is_routed && item_idx + rows_ahead * row_items < items.end();
+          make_item(
+              {.source_row = first_token + (is_routed ? routes_of(params, shared).token_of_row[row] : row),
+               .row = item_row,
+               .first_column = first_column,
+               .end_column = std::min(first_column + item_columns, end_column),
+               .stored_scale = stored_scale,
+               .rows_ahead = looks_ahead ? rows_ahead : 0});
+        }
+      });
   if (!is_own) return;
   ptx::fence_async_proxy();
   MathBarrier<kShape>::sync();
