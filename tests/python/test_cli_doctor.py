@@ -61,8 +61,9 @@ def test_every_engine_of_the_gpu_is_tested_and_timed(moesaic):
     found = sections(out)
     assert list(found) == ["mma", "wgmma", "wgmma_wide", "block_scaled"]
     assert set(PASSED.findall(found["mma"])) == ALL_PAIRINGS
-    for text in found.values():
-        assert text.startswith("  Not available: ") or TIMED.findall(text).count("nvfp4:nvfp4") == 2
+    for engine, text in found.items():
+        timed = "fp8_block:fp8_block" if engine == "wgmma_wide" else "nvfp4:nvfp4"
+        assert text.startswith("  Not available: ") or TIMED.findall(text).count(timed) == 2
 
 
 @pytest.mark.parametrize("factor", [1.01, float("nan")])
@@ -93,6 +94,21 @@ def test_an_engine_that_the_device_lacks_is_no_failure(check_cpu, monkeypatch):
     assert status == 0
     assert sections(out)["mma"].startswith("  Not available: engine is 'mma', which needs a GPU")
     assert PASSED.findall(out) == FEW_PAIRINGS
+
+
+def test_an_engine_that_takes_only_fp8_is_available_and_timed_in_that(check_cpu, monkeypatch):
+    layer = self_test.Layer
+
+    def take_only_fp8(config, *arguments):
+        if config.format != "fp8_block":
+            raise ValueError("It takes FP8 with FP8.")
+        return layer(config, *arguments)
+
+    monkeypatch.setattr(self_test, "Layer", take_only_fp8)
+    self_test.CANDIDATES.append(Formats.parse("fp8_block:fp8_block"))
+    status, out, _ = check_cpu()
+    assert (status, "Not available" in out) == (0, False)
+    assert TIMED.findall(out) == ["fp8_block:fp8_block"] * 2
 
 
 def test_a_failed_known_answer_test_is_reported_with_its_text(check_cpu, monkeypatch):

@@ -23,8 +23,8 @@ from moesaic.cli import environment
 from moesaic.cli.options import choose_device
 
 _CPU = torch.device("cpu")
-_EVERY_ENGINES_FORMATS = Formats("nvfp4", "nvfp4")
-_TIMED_FORMATS = (Formats("nvfp4"), _EVERY_ENGINES_FORMATS)
+_TIMED_FORMATS = (Formats("nvfp4"), Formats("nvfp4", "nvfp4"))
+_TIMED_FP8_FORMATS = (Formats("fp8_block", "fp8_block"),)  # For an engine that takes neither of those.
 _LABEL_WIDTH = 14
 _PAIRING_WIDTH = 30
 # From the root or from a home, but not the slashes of "SM120/121" or of a URL.
@@ -160,11 +160,11 @@ def _test_engine(report: _Report, device: torch.device, engine: str) -> None:
                 _test_pairing(report, device, engine, formats)
         _raise_any_fault(device)
 
-    if reason := reasons.get(_EVERY_ENGINES_FORMATS):
+    served = [formats for formats, reason in reasons.items() if reason is None]
+    if not served and (reason := reasons.get(_TIMED_FORMATS[-1])):
         report.write(f"  Not available: {reason}")
-    if timed := [
-        formats for formats, reason in reasons.items() if reason is None and formats in _TIMED_FORMATS
-    ]:
+    wanted = _TIMED_FORMATS if reasons.get(_TIMED_FORMATS[-1]) is None else _TIMED_FP8_FORMATS
+    if timed := [formats for formats in served if formats in wanted]:
         _time_engine(report, device, engine, timed)
 
 
