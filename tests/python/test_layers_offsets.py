@@ -10,6 +10,13 @@ from pairings import SAMPLE, Pairing, Size, for_both_layers, for_pairings, for_t
 PERIOD = 67  # A prime, so that an offset that has wrapped finds another token.
 
 
+@pytest.fixture(autouse=True)
+def give_memory_back():
+    """Other workers, and the processes that their tests start, share the GPU."""
+    yield
+    torch.cuda.empty_cache()
+
+
 def skip_without_room(device, num_gib):
     if device.type == "cuda":
         torch.cuda.empty_cache()
