@@ -24,8 +24,11 @@ constexpr bool kRunsScaledMma = MOESAIC_HAS_SCALED_MMA != 0 || build::kEmulatesB
 
 template <Packing kForm>
 __device__ __noinline__ MmaSums emulate_scaled_mma(MmaSums sums, MmaRegisters own) {
+  using Words = std::array<uint32_t, sizeof(own) / 4>;
+  static_assert(sizeof(Words) ==
+                sizeof(own));  // nvcc 12.8 casts only to a type that is already instantiated.
   return scaled_mma_sums(kForm, lane_idx(), sums, [&](int lane) {
-    auto words = __builtin_bit_cast(std::array<uint32_t, sizeof(own) / 4>, own);
+    auto words = __builtin_bit_cast(Words, own);
     for (uint32_t& word : words) word = __shfl_sync(kAllLanes, word, lane);
     return __builtin_bit_cast(MmaRegisters, words);
   });

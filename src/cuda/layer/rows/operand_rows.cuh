@@ -55,6 +55,8 @@ __device__ OperandRows<kOperand> tile_operands(SharedState<kShape>& shared, cons
 // A lane's columns. Aligned, so that they are a single store.
 template <int kNumWords>
 struct alignas(4 * kNumWords) OperandWords : std::array<uint32_t, kNumWords> {};
+// nvcc 12.8 casts only to a type that is already instantiated.
+static_assert(sizeof(OperandWords<2>) == sizeof(uint2) && sizeof(OperandWords<4>) == sizeof(uint4));
 
 template <Operand kOperand>
 __device__ OperandWords<bits_of(kOperand) / 4> encode(LaneColumns values, float scale) {
