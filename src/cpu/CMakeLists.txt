@@ -1,4 +1,5 @@
-target_sources(moesaic PRIVATE instruction_set.cpp layer.cpp routing.cpp staging.cpp workspace.cpp)
+target_sources(moesaic PRIVATE instruction_set.cpp layer.cpp pack.cpp quantize.cpp routing.cpp staging.cpp
+                               workspace.cpp)
 
 # The main loop is optimised in every build type, so that whatever it calls is inlined: the linker
 # might give baseline code an out-of-line copy that was compiled for a wider instruction set.
@@ -11,8 +12,17 @@ function(moesaic_add_main_loop source)
   set_source_files_properties(${source} TARGET_DIRECTORY moesaic PROPERTIES COMPILE_OPTIONS "${options}")
 endfunction()
 
+# Likewise. Its bytes are promised, so nothing is fused. Without traps, a choice between floats can be vectorised.
+function(moesaic_add_quantize_loop source)
+  target_sources(moesaic PRIVATE ${source})
+  set(options -O3 -finline-functions -ffp-contract=off -fno-trapping-math ${ARGN})
+  set_source_files_properties(${source} TARGET_DIRECTORY moesaic PROPERTIES COMPILE_OPTIONS "${options}")
+endfunction()
+
 moesaic_add_main_loop(strip_baseline.cpp)
+moesaic_add_quantize_loop(quantize_baseline.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   moesaic_add_main_loop(strip_avx2.cpp -mavx2 -mfma -mf16c)
   moesaic_add_main_loop(strip_avx512.cpp -mavx512f -mavx512bw -mfma)
+  moesaic_add_quantize_loop(quantize_avx2.cpp -mavx2)
 endif()
