@@ -5,6 +5,8 @@
 #include "common/build_info.h"
 #include "common/message.h"
 #include "common/names.h"
+#include "cpu/instruction_set.h"
+#include "cpu/quantize.h"
 #include "cuda/convert.h"
 #include "format/convert.h"
 
@@ -41,7 +43,7 @@ void check_and_quantize(const TensorView& values, const QuantizedView& out, bool
 
   const Quantizer quantizer{source.as_stack(), result.as_stack(), is_scale_given};
   if (values.device.type == DeviceType::kCpu) {
-    cpu::quantize(quantizer);
+    cpu::quantize(quantizer, cpu::supported_instruction_sets().back().quantize_steps);
   } else if constexpr (build::kWithCuda) {
     gpu::quantize(quantizer, {values.device.index, stream});
   }

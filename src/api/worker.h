@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "common/build_info.h"
+#include "cpu/pack.h"
 #include "cuda/convert.h"
 #include "format/convert.h"
 #include "format/pack.h"

@@ -43,6 +43,4 @@ int64_t least(const Search& search) {
   return answer;
 }
 
-void quantize(const Quantizer& quantizer);
-
 }  // namespace moesaic::cpu
