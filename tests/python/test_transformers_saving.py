@@ -56,6 +56,17 @@ def test_each_format_loads_to_the_same_bits(source, tmp_path, format, device):
 
 
 @pytest.mark.parametrize(
+    ("name", "format", "reader"),
+    [("qwen3_moe", "mxfp4", None), ("qwen3_moe", "nvfp4", "vLLM"), ("granitemoe", "mxfp4", "transformers")],
+)
+def test_a_reader_that_would_get_wrong_answers_is_named(name, format, reader, tmp_path, caplog):
+    model = ms.from_pretrained(save(family(name, num_hidden_layers=1), tmp_path / "source"), format)
+    model.save_pretrained(tmp_path / "saved")
+    said = [record.getMessage() for record in caplog.records if record.name.startswith("moesaic")]
+    assert [reader in text for text in said] == ([True] if reader else [])
+
+
+@pytest.mark.parametrize(
     "name",
     [
         *("ct_fp8_block", "ct_fp8_channel", "ct_fp8_tensor", "ct_mxfp4", "ct_mxfp8"),

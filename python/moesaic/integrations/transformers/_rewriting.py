@@ -34,6 +34,9 @@ CPU = torch.device("cpu")
 _CONVENTION_KEYS = ("quantization_config", "expert_dtype", "moe_quant_algo")
 _NOT_SETTINGS = ("_name_or_path", "architectures", "dtype", "quantization_config", "transformers_version")
 
+_OWN_GLOBAL_SCALES = "vLLM reads it rightly only with moesaic's plugin: each matrix has its own global scale."
+_UNSTACKED = "Its experts are no longer stacked, so transformers misses them. Use moesaic.from_pretrained."
+
 
 def skeleton_like(model: Any, checkpoint: Checkpoint, dtype: torch.dtype) -> tuple[Any, bool]:
     """Of the model's class, which may be one that `moesaic.from_pretrained` would not choose.
@@ -72,6 +75,7 @@ class Rewriter:
         self._stored_linears = set(self._layers.linear_shapes())
         self._quantized: dict[str, StoredModule] = {}
         self._has_converted = False
+        self.caveats: set[str] = set()  # Where another library would load the draft and get wrong answers.
 
     def draft(self) -> Draft:
         self._take_changed_tensors()
@@ -113,6 +117,7 @@ class Rewriter:
                 "Load the model without a dense_format, and give that when you load what you saved."
             )
         if _is_converted(stored, layer):
+            self._note_format(layer)
             self._remove(module)
             self._add(module, _converted(stored, layer))
 
@@ -120,6 +125,7 @@ class Rewriter:
         roles = reader.stored_by_role()
         if not any(_is_converted(stored, layer) for modules in roles.values() for stored in modules):
             return
+        self._note_format(layer)
         converted = {role: map(partial(_converted, layer=layer), modules) for role, modules in roles.items()}
         if layer.format in PLAIN_DTYPES and not self._layers.is_stacked_on_loading(name):
             self._remove(*reader.modules)
@@ -127,11 +133,17 @@ class Rewriter:
         else:
             self._add_experts(name, reader, converted)
 
+    def _note_format(self, converted: Linear | MoE) -> None:
+        if converted.format == "nvfp4":
+            self.caveats.add(_OWN_GLOBAL_SCALES)
+
     def _add_experts(self, name: str, reader: ExpertsReader, roles: Roles) -> None:
         self._remove(*reader.modules)
         for role, modules in roles.items():
             module = getattr(reader.layout, role).module
             if "{expert}" not in module:  # Quantisers store a linear layer for each expert.
+                if not self._layers.is_stacked_on_loading(name):
+                    self.caveats.add(_UNSTACKED)
                 parent = module.rpartition(".")[0]
                 module = f"{parent if parent.endswith('.experts') else name}.{{expert}}.{role}_proj"
             for idx, stored in enumerate(modules):

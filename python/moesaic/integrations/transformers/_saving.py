@@ -5,6 +5,7 @@ and what is to be written is first loaded and held to the model, bit for bit.
 """
 
 import copy
+import logging
 import os
 import weakref
 from collections.abc import Callable
@@ -21,6 +22,8 @@ from moesaic.integrations.transformers._config import Config
 from moesaic.integrations.transformers._loading import fill
 from moesaic.integrations.transformers._replacement import Replacement
 from moesaic.integrations.transformers._rewriting import CPU, Rewriter, is_same, skeleton_like
+
+_logger = logging.getLogger(__name__)
 
 _PICKLE = "torch.save(model, file) keeps the model as it is, for moesaic alone."
 
@@ -52,7 +55,8 @@ class Saver:
         model, folder = self._model() or self._shallow_copy, Path(save_directory)
         check_unused(folder)
         try:
-            draft = Rewriter(model, self._open_source(), self._dtype, folder).draft()
+            rewriter = Rewriter(model, self._open_source(), self._dtype, folder)
+            draft = rewriter.draft()
             _check_loads_alike(model, draft, self._dtype)
         except FileNotFoundError as error:
             raise FileNotFoundError(
@@ -61,6 +65,8 @@ class Saver:
         except ValueError as error:
             raise ValueError(f"Cannot save {folder}: {error} {_PICKLE}") from error
         draft.write(max_shard_size)
+        for caveat in sorted(rewriter.caveats):
+            _logger.warning("%s is saved. %s", folder, caveat)
 
 
 def _check_loads_alike(model: Any, draft: Draft, dtype: torch.dtype) -> None:
