@@ -2,6 +2,8 @@
 
 import importlib.util
 
+from packaging.version import Version
+
 _OLDEST_RELEASE = "5.17"
 
 
@@ -11,7 +13,7 @@ def require_transformers() -> None:
     else:
         from transformers import __version__
 
-        if list(map(int, __version__.split(".")[:2])) >= list(map(int, _OLDEST_RELEASE.split("."))):
+        if Version(__version__).release >= Version(_OLDEST_RELEASE).release:
             return
         found = f"this is {__version__}"
     raise ModuleNotFoundError(

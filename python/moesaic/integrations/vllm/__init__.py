@@ -3,6 +3,8 @@
 import logging
 from importlib import metadata
 
+from packaging.version import Version
+
 from moesaic.integrations.vllm._releases import TESTED_RELEASES, what_has_changed
 from moesaic.integrations.vllm._settings import Settings
 
@@ -22,7 +24,7 @@ def register() -> None:
             raise RuntimeError(f"{problem}, or unset MOESAIC_VLLM.")
         _logger.warning("%s. Until then, vLLM's own kernels serve every layer.", problem)
         return
-    if ".".join(version.split(".")[:2]) not in TESTED_RELEASES:
+    if Version(version).release[:2] not in (Version(each).release for each in TESTED_RELEASES):
         _logger.warning(
             "moesaic's plugin is untested with vLLM %s, but finds what it relies on. "
             "If the engine fails, install vLLM %s, or unset MOESAIC_VLLM.",
