@@ -42,6 +42,8 @@ if(MOESAIC_WITH_CUDA)
   target_sources(moesaic PRIVATE ${cuda_sources})
 endif()
 
+include(cmake/SharedLibrary.cmake)
+
 if(MOESAIC_BUILD_PYTHON)
   include(cmake/Bindings.cmake)
   add_subdirectory(src/bench)

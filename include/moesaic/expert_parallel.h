@@ -15,6 +15,7 @@
 #include "moesaic/plan.h"
 #include "moesaic/tensor.h"
 
+#pragma GCC visibility push(default)
 namespace moesaic {
 
 // A rank did not come to a call in time.
@@ -94,3 +95,4 @@ class ExpertParallelMoe {
 };
 
 }  // namespace moesaic
+#pragma GCC visibility pop

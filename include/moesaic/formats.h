@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <limits>
 
+#pragma GCC visibility push(default)
 namespace moesaic {
 
 // Of weights.
@@ -43,3 +44,4 @@ struct Activation {
 constexpr Activation kSwigluOai{ActivationKind::kSwigluOai, /*limit=*/7, /*alpha=*/1.702F, /*beta=*/1};
 
 }  // namespace moesaic
+#pragma GCC visibility pop

@@ -9,6 +9,7 @@
 
 #include "moesaic/tensor.h"
 
+#pragma GCC visibility push(default)
 namespace moesaic {
 
 // Each launch that is captured from now on asks `is_safe`, which answers for the capturing stream: true if no
@@ -17,3 +18,4 @@ namespace moesaic {
 void allow_overlap_in_graphs(std::function<bool(Stream)> is_safe);
 
 }  // namespace moesaic
+#pragma GCC visibility pop

@@ -9,6 +9,7 @@
 #include "moesaic/quantize.h"
 #include "moesaic/tensor.h"
 
+#pragma GCC visibility push(default)
 namespace moesaic {
 
 class BoundLayer;
@@ -58,3 +59,4 @@ class Linear {
 };
 
 }  // namespace moesaic
+#pragma GCC visibility pop

@@ -9,6 +9,7 @@
 #include "moesaic/quantize.h"
 #include "moesaic/tensor.h"
 
+#pragma GCC visibility push(default)
 namespace moesaic {
 
 class BoundLayer;
@@ -62,3 +63,4 @@ class Moe {
 };
 
 }  // namespace moesaic
+#pragma GCC visibility pop

@@ -10,6 +10,7 @@
 #include "moesaic/formats.h"
 #include "moesaic/tensor.h"
 
+#pragma GCC visibility push(default)
 namespace moesaic {
 
 enum class Engine : uint8_t { kCpu, kMma, kWgmma, kBlockScaled, kWgmmaWide };
@@ -107,3 +108,4 @@ Plan plan(const LinearConfig& config, int64_t num_tokens, const DeviceSpec& devi
           const PlanOptions& options = {});
 
 }  // namespace moesaic
+#pragma GCC visibility pop

@@ -4,6 +4,7 @@
 #include "moesaic/formats.h"
 #include "moesaic/tensor.h"
 
+#pragma GCC visibility push(default)
 namespace moesaic {
 
 // One [N, K] matrix, or E of them with a leading axis on each member. Scales are not swizzled, and
@@ -41,3 +42,4 @@ void quantize_with_stored_scale(const TensorView& values, const QuantizedView& o
 void dequantize(const QuantizedView& matrices, const TensorView& out, Stream stream = nullptr);
 
 }  // namespace moesaic
+#pragma GCC visibility pop

@@ -6,6 +6,7 @@
 #include "moesaic/linear.h"
 #include "moesaic/moe.h"
 
+#pragma GCC visibility push(default)
 namespace moesaic {
 
 void reference_moe(const MoeConfig& config, const MoeWeights& weights, const MoeInputs& inputs,
@@ -16,3 +17,4 @@ void reference_linear(const LinearConfig& config, const LinearWeights& weights, 
                       const TensorView& out);
 
 }  // namespace moesaic
+#pragma GCC visibility pop

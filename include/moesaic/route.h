@@ -6,6 +6,7 @@
 
 #include "moesaic/tensor.h"
 
+#pragma GCC visibility push(default)
 namespace moesaic {
 
 // How logits z become scores: softmax(z) over all experts, sigmoid(z), or sqrt(ln(1 + exp(z))).
@@ -32,3 +33,4 @@ void route(const Router& router, const TensorView& logits, const TensorView& top
            const TensorView& topk_weights, Stream stream = nullptr);
 
 }  // namespace moesaic
+#pragma GCC visibility pop

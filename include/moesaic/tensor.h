@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <initializer_list>
 
+#pragma GCC visibility push(default)
 namespace moesaic {
 
 enum class DType : uint8_t { kUint8, kFloat8E4m3, kBf16, kFp16, kFp32, kFp64, kInt32, kInt64 };
@@ -36,3 +37,4 @@ struct TensorView {
 TensorView contiguous(void* data, DType dtype, std::initializer_list<int64_t> shape, Device device = {});
 
 }  // namespace moesaic
+#pragma GCC visibility pop

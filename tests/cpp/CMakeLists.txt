@@ -15,15 +15,17 @@ if(CMAKE_CROSSCOMPILING)
   set(cross_options "-DCMAKE_TOOLCHAIN_FILE=${toolchain}" "-DCMAKE_FIND_ROOT_PATH=${prefix}")
 endif()
 add_test(NAME Example.Install COMMAND "${CMAKE_COMMAND}" --install "${PROJECT_BINARY_DIR}" --prefix "${prefix}")
-add_test(NAME Example.BuildAndRun
-         COMMAND "${CMAKE_CTEST_COMMAND}"
-                 --build-and-test "${PROJECT_SOURCE_DIR}/examples/cpp" "${CMAKE_CURRENT_BINARY_DIR}/example"
-                 --build-generator "${CMAKE_GENERATOR}" --build-makeprogram "${CMAKE_MAKE_PROGRAM}"
-                 --build-options "-DCMAKE_PREFIX_PATH=${prefix}" "-DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}"
-                                 "-DCMAKE_CXX_FLAGS=${CMAKE_CXX_FLAGS}" ${cross_options}
-                 --test-command ${CMAKE_CROSSCOMPILING_EMULATOR} ./layer)
 set_tests_properties(Example.Install PROPERTIES FIXTURES_SETUP installed)
-set_tests_properties(Example.BuildAndRun PROPERTIES FIXTURES_REQUIRED installed)
+foreach(library moesaic shared)
+  add_test(NAME Example.BuildAndRun.${library}
+           COMMAND "${CMAKE_CTEST_COMMAND}"
+                   --build-and-test "${PROJECT_SOURCE_DIR}/examples/cpp" "${CMAKE_CURRENT_BINARY_DIR}/example-${library}"
+                   --build-generator "${CMAKE_GENERATOR}" --build-makeprogram "${CMAKE_MAKE_PROGRAM}"
+                   --build-options "-DCMAKE_PREFIX_PATH=${prefix}" "-DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}"
+                                   "-DCMAKE_CXX_FLAGS=${CMAKE_CXX_FLAGS}" -DLIBRARY=moesaic::${library} ${cross_options}
+                   --test-command ${CMAKE_CROSSCOMPILING_EMULATOR} ./layer)
+  set_tests_properties(Example.BuildAndRun.${library} PROPERTIES FIXTURES_REQUIRED installed)
+endforeach()
 
 # The library needs C++20, but those who embed it do not.
 file(GLOB public_headers CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/include/moesaic/*.h")
