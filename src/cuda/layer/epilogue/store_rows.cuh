@@ -67,7 +67,7 @@ __device__ __forceinline__ void apply_row_terms(const LayerParams& params, const
                           4 * strips.first + ptx::lane_idx() % 4;
 #pragma unroll
     for (int strip = 0; strip < kMaxTileStrips; ++strip) {
-      // A branch also keeps the compiler from starting all the loads at once, for which it lacks the registers.
+      // A branch also keeps the compiler from starting all the loads at once, and running out of registers.
       if (strip % 8 == 0 && strip >= strips.count) break;
       const float4 rows = terms[4 * std::min(strip, strips.count - 1)];
       const std::array<float, kStripSums> by_sum{rows.x, rows.z, rows.x, rows.z,
