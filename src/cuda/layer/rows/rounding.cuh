@@ -55,7 +55,8 @@ __device__ InputFormat input_format_of(const LayerParams& params) {
   if constexpr (is_block_scaled(Weights::kPacking)) return Weights::kInputFormat;
   const InputFormat format = params.spec.input_format;
   if (!takes_rounded_inputs(Weights::kPacking)) return InputFormat::kNone;
-  __builtin_assume(has_float_scales(format));
+  const bool is_fp8 = has_float_scales(format);
+  __builtin_assume(is_fp8);
   return format;
 }
 
