@@ -82,7 +82,9 @@ def main_loops(code: Code) -> list[MainLoop]:
     found: dict[range, MainLoop] = {}
     for idx in (idx for idx, instruction in enumerate(code) if instruction.is_mma):
         inner = next(loop for loop in loops if idx in loop)
-        if inner not in found:
+        if inner not in found and not opcodes(
+            code[inner.start : inner.stop], ("LDG", "LD.")
+        ):  # That is the router's.
             bodies = (code[loop.start : loop.stop] for loop in loops if idx in loop)
             outer = next(body for body in bodies if opcodes(body, "SYNCS.PHASECHK"))
             found[inner] = MainLoop(outer, code[inner.start : inner.stop])
@@ -101,7 +103,7 @@ def faults_of(kernel: Kernel, loops: list[MainLoop], may_spill: bool = False) ->
     if kernel.engine != "BlockScaled":
         return
     mma, rounding = NATIVE[kernel.packing]
-    if (used := {instruction.opcode for instruction in kernel.code if instruction.is_mma}) != {mma}:
+    if (used := {one.opcode for loop in loops for one in loop.over_atoms if one.is_mma}) != {mma}:
         yield f"its MMAs are {sorted(used)}, and not {mma}"
     if not opcodes(kernel.code, rounding):
         yield f"it rounds its inputs without {rounding}"

@@ -58,6 +58,7 @@ class Moe {
 
  private:
   friend class ExpertParallelMoe;
+  friend class MoeBlock;
   MoeConfig config_;
   std::shared_ptr<const BoundLayer> layer_;
 };

@@ -63,6 +63,8 @@ struct PlanOptions {
   // False lets experts add their results to the output in any order, in batches where that is faster.
   bool deterministic = true;
   std::vector<PlanHints> hints{};  // A batch follows the first that is for it.
+  // A token's bits depend on nothing else in its batch, nor on the batch's size. A CPU's never do.
+  bool batch_invariant = false;
 };
 
 // All that planning knows of a device.

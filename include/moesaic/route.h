@@ -22,7 +22,17 @@ struct Router {
   // of its two best.
   int64_t num_groups = 1, top_groups = 1;
   float scale = 1;  // Multiplies the weights last.
+
+  // logits = x weight^T + bias, for compute_logits() and MoeBlock. route() reads neither. Each is FP32, BF16
+  // or FP16.
+  TensorView weight{};  // [E, H]
+  TensorView bias{};    // Optional, [E].
 };
+
+// From `x`, BF16 or FP16 [T, H], to `logits`, which are FP32 [T, E] and contiguous. A token's bits depend on
+// nothing else in its batch. On a GPU this is one launch.
+void compute_logits(const Router& router, const TensorView& x, const TensorView& logits,
+                    Stream stream = nullptr);
 
 // `logits` is [..., E] with any strides. It and the bias are FP32, BF16 or FP16. `topk_ids` (int32) and
 // `topk_weights` (FP32) are [..., top_k] and contiguous. Whatever the logits, a token's ids are distinct and

@@ -47,6 +47,7 @@ class Recipe(NamedTuple):
     max_sms: int | None = None
     deterministic: bool = True
     hints: Sequence[Hints] = ()
+    batch_invariant: bool = False
 
     def to_text(self) -> str:
         return json.dumps({**self._asdict(), "config": self.config._asdict()}, default=dataclasses.asdict)

@@ -34,7 +34,7 @@ class Layer:
         self.dtype = next(iter(handles))  # Of the output, when nothing else decides it.
         self.out_features = config.hidden if isinstance(config, MoeConfig) else config.out_features
         self._num_experts = config.num_experts if isinstance(config, MoeConfig) else 1
-        self._scratch = kept_scratch(device) if keeps_workspace else fresh_scratch(device)
+        self.scratch = kept_scratch(device) if keeps_workspace else fresh_scratch(device)
 
         # Every call asks, and a look-up here is quicker than planning.
         @functools.lru_cache(maxsize=1024)
@@ -43,6 +43,7 @@ class Layer:
             return max(plan.workspace_bytes for plan in plans)
 
         self.workspace_bytes = workspace_bytes
+        self.block_bytes: dict[object, int] = {}  # The same for whole blocks around this layer.
 
     def plan(self, num_tokens: int, top_k: int) -> Plan:
         return from_fields(lib.layer_plan(self.handles[self.dtype], num_tokens, top_k))
@@ -71,7 +72,7 @@ class Layer:
             ids = routing_as_rows("topk_ids", ids, x.shape)
             weights = routing_as_rows("topk_weights", weights, x.shape)
         if workspace is None:
-            workspace = self._scratch(self.workspace_bytes(*ids.shape))
+            workspace = self.scratch(self.workspace_bytes(*ids.shape))
         if ids.is_neg() or weights.is_neg():
             ids, weights = ids.resolve_neg(), weights.resolve_neg()
         _moe_run(handle, packed, rows, ids, weights, expert_map, out_rows, workspace)
@@ -93,14 +94,14 @@ class Layer:
             _multiply_in_torch(rows, weight, torch_bias, out_rows)
             return result
         if workspace is None:
-            workspace = self._scratch(self.workspace_bytes(num_tokens, 1))
+            workspace = self.scratch(self.workspace_bytes(num_tokens, 1))
         _linear_run(handle, packed, rows, weight, out_rows, workspace)
         return result
 
     def uses_torch(self, num_tokens: int) -> bool:
         """Whether a linear layer leaves such a batch to torch's product."""
         recipe, on_cpu = self.recipe, self.device.type == "cpu"
-        is_free = recipe.engine is None and recipe.max_sms is None
+        is_free = recipe.engine is None and recipe.max_sms is None and not recipe.batch_invariant
         return is_free and is_left_to_torch(recipe.config.format, num_tokens, on_cpu=on_cpu)
 
     def prepare_call(
@@ -119,9 +120,9 @@ class Layer:
                 num_tokens = x.shape[0]
                 self._check_tokens(num_tokens)
                 out = torch.empty(num_tokens, out_features, dtype=self.dtype, device=self.device)
-            return self._handle("out", out.dtype), as_fields(x), out, out
+            return self.handle("out", out.dtype), as_fields(x), out, out
 
-        handle = self._handle("x", x.dtype)
+        handle = self.handle("x", x.dtype)
         if x.is_neg():  # DLPack would describe the memory, and drop the sign.
             x = x.resolve_neg()
         if x.ndim == 2:
@@ -142,7 +143,7 @@ class Layer:
         if num_tokens > MAX_TOKENS:
             self.plan(num_tokens, 1)
 
-    def _handle(self, name: str, dtype: torch.dtype) -> int:
+    def handle(self, name: str, dtype: torch.dtype) -> int:
         if (handle := self.handles.get(dtype)) is None:
             allowed = " or ".join(map(dtype_name, self.handles))
             raise ValueError(f"{name} has dtype {dtype_name(dtype)}, but must be {allowed}. Convert it.")

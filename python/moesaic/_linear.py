@@ -31,6 +31,7 @@ class Linear(PackedModule[LinearConfig]):
         device: Where the layer lives. The default is where the weights are.
         engine: As for MoE. Naming one also keeps every batch away from torch.
         max_sms: The most SMs of a GPU that a call may occupy. It keeps every batch away from torch too.
+        batch_invariant: As for MoE. So does this.
 
     Attributes:
         packed: uint8 [1, bytes]: the bias, the scales, and the only copy of quantised weights.
@@ -51,9 +52,13 @@ class Linear(PackedModule[LinearConfig]):
         device: torch.device | str | int | None = None,
         engine: str | None = None,
         max_sms: int | None = None,
+        batch_invariant: bool = False,
     ) -> None:
         weights = LinearWeights(weight, bias, input_scale)
-        super().__init__(weights.config(input_format), choose_device(device, weights.parts), engine, max_sms)
+        device = choose_device(device, weights.parts)
+        super().__init__(
+            weights.config(input_format), device, engine, max_sms, batch_invariant=batch_invariant
+        )
         self._layer.pack(weights, self.packed)
 
         self.register_parameter("weight", None)
@@ -62,6 +67,19 @@ class Linear(PackedModule[LinearConfig]):
             self.weight = frozen(_aligned(self._joined(weights)))
             if weights.bias is not None:
                 self._torch_bias = frozen(weights.bias.to(self.weight, copy=True))
+
+    @classmethod
+    def _without_weights(cls, config: LinearConfig, device: torch.device, batch_invariant: bool) -> "Linear":
+        """For a state dict to fill."""
+        if dtype := next((dtype for dtype, name in PLAIN_FORMATS.items() if name == config.format), None):
+            weight = torch.zeros(config.out_features, config.in_features, dtype=dtype, device=device)
+            bias = weight.new_zeros(config.out_features) if config.has_bias else None
+            return cls(weight, bias=bias, batch_invariant=batch_invariant)
+        layer = cls.__new__(cls)
+        PackedModule.__init__(layer, config, device, None, None, batch_invariant=batch_invariant)
+        layer.register_parameter("weight", None)
+        layer.register_parameter("_torch_bias", None)
+        return layer
 
     @property
     def in_features(self) -> int:

@@ -21,7 +21,7 @@ Device = torch.device | str | int
 
 
 class PackedModule(torch.nn.Module, Generic[ConfigT]):
-    _deterministic = True  # For a layer that was pickled without it.
+    _deterministic, _batch_invariant = True, False  # For a layer that was pickled without them.
     _tuning: tuple[DeviceSpec, Sequence[Hints]] | None = None  # They hold on such a device alone.
 
     def __init__(
@@ -31,13 +31,16 @@ class PackedModule(torch.nn.Module, Generic[ConfigT]):
         engine: str | None,
         max_sms: int | None,
         deterministic: bool = True,
+        batch_invariant: bool = False,
     ) -> None:
         super().__init__()
         self._config: ConfigT = config
         self._engine = None if engine is None else as_name("engine", engine)
         self._max_sms = None if max_sms is None else as_integer("max_sms", max_sms)
         self._deterministic = as_flag("deterministic", deterministic)
-        self._layer = Layer(config, resolve_device(device), self._engine, self._max_sms, self._deterministic)
+        self._batch_invariant = as_flag("batch_invariant", batch_invariant)
+        options = self._engine, self._max_sms, self._deterministic, (), self._batch_invariant
+        self._layer = Layer(config, resolve_device(device), *options)
         self.packed = frozen(self._layer.new_packed())
 
     @property
@@ -48,6 +51,10 @@ class PackedModule(torch.nn.Module, Generic[ConfigT]):
     def input_format(self) -> str | None:
         return self._config.input_format
 
+    @property
+    def batch_invariant(self) -> bool:
+        return self._batch_invariant
+
     def extra_repr(self) -> str:
         return describe_config(self._config)
 
@@ -57,9 +64,8 @@ class PackedModule(torch.nn.Module, Generic[ConfigT]):
         hints = self._tuning[1] if self._tuning and self._tuning[0] == device_spec(device) else ()
         on_cpu = device.type == "cpu"
         engine = self._engine if on_cpu == (self._engine == "cpu") else None
-        return Layer(
-            self._config, device, engine, None if on_cpu else self._max_sms, self._deterministic, hints
-        )
+        max_sms = None if on_cpu else self._max_sms
+        return Layer(self._config, device, engine, max_sms, self._deterministic, hints, self._batch_invariant)
 
     def _follow(self, hints: Sequence[Hints]) -> None:
         self._tuning = device_spec(self._layer.device), hints
@@ -102,6 +108,14 @@ class PackedModule(torch.nn.Module, Generic[ConfigT]):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self.packed.data = as_current(self.packed.data, state["_layer"], self._config)
         self._layer = self._bind(self.packed.device)
+
+
+def make_batch_invariant(model: torch.nn.Module) -> None:
+    """For a loader: as if each of the model's layers had been built so."""
+    for module in model.modules():
+        if isinstance(module, PackedModule):
+            module._batch_invariant = True
+            module._layer = module._bind(module._layer.device)
 
 
 def _text(stamp: torch.Tensor) -> str:

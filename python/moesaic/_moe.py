@@ -13,7 +13,49 @@ from moesaic._plan import Plan
 from moesaic._weights import InputScales, Matrices, MoeWeights
 
 
-class MoE(PackedModule[MoeConfig]):
+class ExpertsModule(PackedModule[MoeConfig]):
+    """What routed and shared experts have in common."""
+
+    @property
+    def hidden(self) -> int:
+        return self._config.hidden
+
+    @property
+    def activation(self) -> Activation:
+        return self._config.activation
+
+    def _run(
+        self,
+        expert_map: torch.Tensor | None,
+        x: Tokens,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+        out: torch.Tensor | None,
+        workspace: torch.Tensor | None,
+    ) -> torch.Tensor:
+        # Straight from the module's table, which is a microsecond quicker than through its attributes.
+        packed = self._parameters["packed"]
+        if is_compiling():
+            out = traced_output(x, out, self._config.hidden)
+            torch.ops.moesaic.moe(
+                self._layer.recipe_text,
+                packed,
+                expert_map,
+                *traced_tokens(x),
+                topk_ids,
+                topk_weights.detach(),
+                out,
+                workspace,
+            )
+            return out
+        try:
+            return self._layer.run_moe(packed, expert_map, x, topk_ids, topk_weights, out, workspace)
+        except Exception:
+            blame_arguments(x, out, workspace, topk_ids=topk_ids, topk_weights=topk_weights)
+            raise
+
+
+class MoE(ExpertsModule):
     """A layer of experts, for inference. On a GPU, a call is one kernel launch.
 
     Args:
@@ -29,6 +71,7 @@ class MoE(PackedModule[MoeConfig]):
         device: Where the layer lives. The default is where the weights are.
         engine: "mma", "wgmma", "wgmma_wide" or "block_scaled", on a GPU. The default suits each batch.
         max_sms: The most SMs of a GPU that a call may occupy.
+        batch_invariant: Whether a token's bits are to depend on nothing else in its batch, nor on its size.
 
     Attributes:
         packed: The only copy of the weights, uint8 [E, bytes]. Row e holds all of expert e.
@@ -54,6 +97,7 @@ class MoE(PackedModule[MoeConfig]):
         device: torch.device | str | int | None = None,
         engine: str | None = None,
         max_sms: int | None = None,
+        batch_invariant: bool = False,
     ) -> None:
         weights = MoeWeights(
             up=up,
@@ -65,16 +109,14 @@ class MoE(PackedModule[MoeConfig]):
             input_scales=input_scales,
         )
         config = weights.config(activation, input_format)
-        super().__init__(config, choose_device(device, [up, down]), engine, max_sms, deterministic)
+        super().__init__(
+            config, choose_device(device, [up, down]), engine, max_sms, deterministic, batch_invariant
+        )
         if expert_map is not None:
             _check_expert_map(expert_map, config.num_experts)
             expert_map = expert_map.to(self._layer.device, torch.int32).resolve_neg().contiguous()
         self.register_buffer("expert_map", expert_map)
         self._layer.pack(weights, self.packed)
-
-    @property
-    def hidden(self) -> int:
-        return self._config.hidden
 
     @property
     def intermediate(self) -> int:
@@ -83,10 +125,6 @@ class MoE(PackedModule[MoeConfig]):
     @property
     def num_experts(self) -> int:
         return self._config.num_experts
-
-    @property
-    def activation(self) -> Activation:
-        return self._config.activation
 
     def forward(
         self,
@@ -106,26 +144,7 @@ class MoE(PackedModule[MoeConfig]):
             out: Like `x`, and may be `x` itself. For quantised tokens: float16, or by default bfloat16.
             workspace: At least `workspace_bytes` contiguous bytes, lent for this call and holding anything.
         """
-        # Straight from the module's tables, which is a microsecond quicker than through its attributes.
-        packed, expert_map = self._parameters["packed"], self._buffers["expert_map"]
-        if is_compiling():
-            out = traced_output(x, out, self._config.hidden)
-            torch.ops.moesaic.moe(
-                self._layer.recipe_text,
-                packed,
-                expert_map,
-                *traced_tokens(x),
-                topk_ids,
-                topk_weights.detach(),
-                out,
-                workspace,
-            )
-            return out
-        try:
-            return self._layer.run_moe(packed, expert_map, x, topk_ids, topk_weights, out, workspace)
-        except Exception:
-            blame_arguments(x, out, workspace, topk_ids=topk_ids, topk_weights=topk_weights)
-            raise
+        return self._run(self._buffers["expert_map"], x, topk_ids, topk_weights, out, workspace)
 
     def load_weights(
         self,

@@ -52,7 +52,7 @@ def traced_output(x: Tokens, out: torch.Tensor | None, out_features: int) -> tor
 @operator("moe", f"str recipe, Tensor packed, Tensor? expert_map, {_TOKENS}, {ROUTING}, {WRITTEN}")
 def _moe(recipe: str, packed: torch.Tensor, expert_map: torch.Tensor | None, *arguments: Any) -> None:
     *tokens, topk_ids, topk_weights, out, workspace = arguments
-    layer = _layer_for(recipe, packed.device)
+    layer = layer_for(recipe, packed.device)
     layer.run_moe(packed, expert_map, _tokens(*tokens), topk_ids, topk_weights, out, workspace)
 
 
@@ -61,7 +61,7 @@ def _linear(
     recipe: str, packed: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None, *arguments: Any
 ) -> None:
     *tokens, out, workspace = arguments
-    _layer_for(recipe, packed.device).run_linear(packed, weight, bias, _tokens(*tokens), out, workspace)
+    layer_for(recipe, packed.device).run_linear(packed, weight, bias, _tokens(*tokens), out, workspace)
 
 
 def _tokens(x: torch.Tensor, format: str | None, scales: Any, global_scale: torch.Tensor | None) -> Tokens:
@@ -69,7 +69,7 @@ def _tokens(x: torch.Tensor, format: str | None, scales: Any, global_scale: torc
 
 
 @functools.lru_cache(maxsize=1024)
-def _layer_for(recipe: str, device: torch.device) -> Layer:
+def layer_for(recipe: str, device: torch.device) -> Layer:
     config, *options = Recipe.from_text(recipe)
     # torch.compile's CUDA graphs refuse to find memory kept from their warm-up.
     return Layer(config, device, *options, keeps_workspace=False)

@@ -27,8 +27,8 @@ class MoeWeights:
         down_bias: torch.Tensor | None = None,
         input_scales: InputScales | None = None,
     ) -> None:
-        self.up, self.down = _matrices("up", up, "[E, N, K]"), _matrices("down", down, "[E, N, K]")
-        self.gate = None if gate is None else _matrices("gate", gate, "[E, N, K]")
+        self.up, self.down = as_matrices("up", up, "[E, N, K]"), as_matrices("down", down, "[E, N, K]")
+        self.gate = None if gate is None else as_matrices("gate", gate, "[E, N, K]")
         self.biases = [
             _bias("gate_bias", gate_bias),
             _bias("up_bias", up_bias),
@@ -73,9 +73,9 @@ class LinearWeights:
         self, weight: Matrices | Sequence[Matrices], bias: torch.Tensor | None, input_scale: InputScale | None
     ) -> None:
         if not isinstance(weight, list | tuple):
-            self.parts = [_matrices("weight", weight, "[N, K]")]
+            self.parts = [as_matrices("weight", weight, "[N, K]")]
         elif weight:
-            self.parts = [_matrices(f"weight[{idx}]", part, "[N, K]") for idx, part in enumerate(weight)]
+            self.parts = [as_matrices(f"weight[{idx}]", part, "[N, K]") for idx, part in enumerate(weight)]
         else:
             raise ValueError("weight has no parts, but needs at least one.")
         self.bias = _bias("bias", bias)
@@ -114,7 +114,7 @@ def _plain(name: str, tensor: Any) -> torch.Tensor:
     return torch.detach(tensor).resolve_neg()
 
 
-def _matrices(name: str, matrices: Any, axes: str) -> Matrices:
+def as_matrices(name: str, matrices: Any, axes: str) -> Matrices:
     checked = matrices if isinstance(matrices, QuantizedTensor) else _plain(name, matrices)
     if isinstance(checked, torch.Tensor) and checked.dtype not in PLAIN_FORMATS:
         raise TypeError(

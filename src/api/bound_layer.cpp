@@ -50,4 +50,15 @@ void BoundLayer::run(CheckedCall& call, const TensorView& packed, const TensorVi
   }
 }
 
+void BoundLayer::launch(const LayerSpec& spec, const LayerCall& call, [[maybe_unused]] Stream stream,
+                        [[maybe_unused]] const routing::InLaunch* router) const {
+  if (device_.type == DeviceType::kCpu) {
+    cpu::run_layer(spec, call);
+  } else if constexpr (build::kWithCuda) {
+    const LaunchPlan plan =
+        plan_launch(spec, {call.num_tokens, call.top_k}, device_spec_, options_, traits_of(call, spec));
+    gpu::run_layer(spec, plan, call, device_.index, stream, nullptr, router);
+  }
+}
+
 }  // namespace moesaic

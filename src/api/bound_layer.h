@@ -7,6 +7,7 @@
 #include "common/call.h"
 #include "moesaic/plan.h"
 #include "plan/problem.h"
+#include "route/in_launch.h"
 
 namespace moesaic {
 
@@ -41,6 +42,11 @@ class BoundLayer {
   // Completes a call that has all its other inputs, and runs it.
   void run(CheckedCall& call, const TensorView& packed, const TensorView& out, const TensorView& workspace,
            Stream stream) const;
+
+  // Runs a call that has been checked, as a layer of `spec`, which differs from this one's at most in its
+  // experts' number and input scales, and in the tokens' type.
+  void launch(const LayerSpec& spec, const LayerCall& call, Stream stream,
+              const routing::InLaunch* router = nullptr) const;
 
  private:
   void prepare_gpu();

@@ -65,9 +65,12 @@ void CheckedCall::add_routing(const MoeInputs& inputs) {
   weights.expect_dtype({DType::kFp32, DType::kBf16, DType::kFp16});
   weights.expect_shape(ids.shape(), ", like topk_ids");
   call_.topk_weights = weights.as_matrix();
+  add_expert_map(inputs.expert_map);
+}
 
-  if (!is_given(inputs.expert_map)) return;
-  const Argument& map = add({"expert_map", inputs.expert_map});
+void CheckedCall::add_expert_map(const TensorView& expert_map) {
+  if (!is_given(expert_map)) return;
+  const Argument& map = add({"expert_map", expert_map});
   map.expect_dtype({DType::kInt32});
   map.expect_ndim(1, 1, "[ids]");
   map.expect_contiguous();
@@ -75,7 +78,7 @@ void CheckedCall::add_routing(const MoeInputs& inputs) {
   if (constexpr int kMaxIds = std::numeric_limits<int>::max(); num_ids < 1 || num_ids > kMaxIds) {
     refuse("expert_map has ", num_ids, " entries, but must have from 1 to ", kMaxIds, ": one for each id.");
   }
-  call_.expert_map = static_cast<const int32_t*>(inputs.expert_map.data);
+  call_.expert_map = static_cast<const int32_t*>(expert_map.data);
   call_.num_mapped_ids = static_cast<int>(num_ids);
 }
 
@@ -130,7 +133,7 @@ void CheckedCall::add_workspace(const TensorView& workspace, int64_t aligned_byt
   expect_apart_from_others(scratch, 0);
   if (const int64_t needed_bytes = with_alignment_slack(aligned_bytes); scratch.num_bytes() < needed_bytes) {
     refuse("workspace has ", scratch.num_bytes(), " bytes, but ", call_.num_tokens, " tokens",
-           spec_.layout.is_linear() ? "" : message(" at top_k ", call_.top_k), " need ", needed_bytes,
+           call_.topk_ids.data == nullptr ? "" : message(" at top_k ", call_.top_k), " need ", needed_bytes,
            ". Lend the workspace_bytes of the largest batch, or split the batch.");
   }
   const auto address = reinterpret_cast<uintptr_t>(workspace.data);

@@ -23,8 +23,12 @@ class CheckedCall {
 
   void add_tokens(const TensorView& x, const QuantizedView& quantized_x, std::initializer_list<DType> dtypes);
   void add_routing(const MoeInputs& inputs);
+  void add_expert_map(const TensorView& expert_map);
   void add_packed(const TensorView& packed);
   void add_matrix(const TensorView& weight);  // It is given exactly if the layout borrows one.
+  // For a block's further arguments.
+  const Argument& add(const Argument& argument);
+  void add_written(const Argument& argument) { expect_apart_from_others(add(argument), 0); }
   void add_out(const TensorView& out, DType dtype);
   void add_workspace(const TensorView& workspace, int64_t aligned_bytes);
 
@@ -32,9 +36,8 @@ class CheckedCall {
   [[nodiscard]] const LayerCall& call() const { return call_; }
 
  private:
-  static constexpr size_t kMaxArguments = 9;
+  static constexpr size_t kMaxArguments = 14;
 
-  const Argument& add(const Argument& argument);
   void set_batch(Batch batch);
   void expect_apart_from_others(const Argument& written, size_t first_idx) const;
 

@@ -25,6 +25,11 @@ DType to_dtype(std::string_view name, DLDataType dtype);
 Device to_device(std::string_view name, DLDevice device);
 TensorView to_view(std::string_view name, const ffi::TensorView& tensor);
 
+// None becomes an empty view.
+inline TensorView to_optional_view(std::string_view name, ffi::AnyView tensor) {
+  return tensor == nullptr ? TensorView{} : to_view(name, tensor.cast<ffi::TensorView>());
+}
+
 // A GPU's index, or -1 for the CPU.
 Device device_at(int64_t index);
 

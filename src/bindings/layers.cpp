@@ -9,6 +9,7 @@
 #include <string>
 #include <variant>
 
+#include "api/cut_expert.h"
 #include "api/upgrade.h"
 #include "bindings/conversions.h"
 #include "bindings/layers.h"
@@ -61,11 +62,6 @@ LinearConfig to_linear_config(const Config& config) {
           .dtype = field<DType>(config, "dtype"),
           .input_format = field<InputFormat>(config, "input_format"),
           .has_bias = field<bool>(config, "has_bias")};
-}
-
-// None becomes an empty view.
-TensorView to_optional_view(std::string_view name, ffi::AnyView tensor) {
-  return tensor == nullptr ? TensorView{} : to_view(name, tensor.cast<Tensor>());
 }
 
 // From moesaic._weights.MoeWeights.fields().
@@ -157,10 +153,10 @@ Fields plan_layer(const Config& config, int64_t num_tokens, int64_t top_k, ffi::
 
 // A handle for the functions below, which the caller gives to layer_destroy in the end.
 int64_t layer_create(const Config& config, int64_t device_idx, ffi::AnyView engine, ffi::AnyView max_sms,
-                     bool deterministic, const ffi::Array<Config>& hints) {
+                     bool deterministic, const ffi::Array<Config>& hints, bool batch_invariant) {
   const Device device = device_at(device_idx);
   PlanOptions options = to_options(engine, max_sms);
-  options.deterministic = deterministic;
+  options.deterministic = deterministic, options.batch_invariant = batch_invariant;
   for (const Config& fields : hints) options.hints.push_back(to_hints(fields));
   return reinterpret_cast<int64_t>(is_linear(config)
                                        ? new Layer(Linear(to_linear_config(config), device, options))
@@ -197,6 +193,16 @@ void upgrade_packed(const Config& config, const Tensor& old_packed, const Tensor
   }
   upgrade(old_layout, static_cast<const std::byte*>(old_view.data), layout,
           static_cast<std::byte*>(to_view("packed", packed).data));
+}
+
+int64_t count_expert_cuts(const Config& whole, int64_t intermediate) {
+  return count_cuts(to_spec(whole), static_cast<int>(intermediate));
+}
+
+// Both tensors are contiguous bytes on the CPU, of their configurations' sizes.
+void cut_packed(const Config& whole, const Tensor& from, const Config& cut, const Tensor& to) {
+  cut_expert(to_spec(whole).layout, static_cast<const std::byte*>(to_view("packed", from).data),
+             to_spec(cut).layout, static_cast<std::byte*>(to_view("packed", to).data));
 }
 
 void layer_pack(int64_t handle, const Fields& weights, const Tensor& packed) {
@@ -253,6 +259,8 @@ MOESAIC_EXPORT(layer_destroy)
 MOESAIC_EXPORT(layer_packed_bytes)
 MOESAIC_EXPORT(layout_version)
 MOESAIC_EXPORT(upgrade_packed)
+MOESAIC_EXPORT(count_expert_cuts)
+MOESAIC_EXPORT(cut_packed)
 MOESAIC_EXPORT(layer_pack)
 MOESAIC_EXPORT(layer_plan)
 MOESAIC_EXPORT(moe_run)

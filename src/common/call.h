@@ -75,11 +75,19 @@ struct LayerCall {
   StridedMatrix x{}, x_scales{};
   const float* x_global_scale = nullptr;  // NVFP4's.
 
-  StridedMatrix topk_ids{}, topk_weights{};  // A linear layer has none.
+  // A linear layer has none. Nor have shared experts: every token takes them all, with a weight of 1.
+  StridedMatrix topk_ids{}, topk_weights{};
   // If there is a map, an id from 0 to num_mapped_ids - 1 names expert_map[id], which may itself be no
   // expert.
   const int32_t* expert_map = nullptr;
   int num_mapped_ids = 0;
+
+  // In a block on a GPU, the layer's first experts may be its shared ones. `packed` then has only the others.
+  const std::byte* shared_packed = nullptr;
+  int num_shared = 0;
+  // Or else their results may be given, as BF16 rows on 16 bytes. The weights then have a last column for
+  // them.
+  StridedMatrix shared_results{};
 
   StridedMatrix out{};             // For experts it may be the very same view as x. It overlaps nothing else.
   std::byte* workspace = nullptr;  // Holds anything. Aligned to kWorkspaceAlignment.

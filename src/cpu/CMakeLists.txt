@@ -1,5 +1,5 @@
-target_sources(moesaic PRIVATE instruction_set.cpp layer.cpp pack.cpp quantize.cpp routing.cpp staging.cpp
-                               workspace.cpp)
+target_sources(moesaic PRIVATE instruction_set.cpp layer.cpp logits.cpp pack.cpp quantize.cpp routing.cpp
+                               staging.cpp workspace.cpp)
 
 # The main loop is optimised in every build type, so that whatever it calls is inlined: the linker
 # might give baseline code an out-of-line copy that was compiled for a wider instruction set.

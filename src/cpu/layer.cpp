@@ -44,7 +44,8 @@ int strips_per_task(int num_strips, int num_threads) {
 
 LayerCall slice_tokens(LayerCall call, int64_t first_token, int num_tokens) {
   call.num_tokens = num_tokens;
-  for (StridedMatrix* matrix : {&call.x, &call.x_scales, &call.topk_ids, &call.topk_weights, &call.out}) {
+  for (StridedMatrix* matrix :
+       {&call.x, &call.x_scales, &call.topk_ids, &call.topk_weights, &call.shared_results, &call.out}) {
     if (matrix->data == nullptr) continue;
     switch (matrix->dtype) {
       case DType::kInt64: matrix->data = &matrix->at<int64_t>(first_token, 0); break;
@@ -178,9 +179,13 @@ class Chunk {
 
   void sum_columns(int token, int first_column, int num_columns) const {
     std::array<float, kSumColumns> sums{};
+    for (int idx = 0; call_.shared_results.data != nullptr && idx < num_columns; ++idx) {
+      sums[idx] = value_at(call_.topk_weights, token, call_.top_k) *
+                  value_at(call_.shared_results, token, first_column + idx);
+    }
     for (int slot = 0; slot < call_.top_k; ++slot) {
       if (!expert_of(layout_, call_, token, slot)) continue;
-      const float weight = value_at(call_.topk_weights, token, slot);
+      const float weight = call_.topk_weights.data != nullptr ? value_at(call_.topk_weights, token, slot) : 1;
       const float* result = workspace_.results[token * call_.top_k + slot] + first_column;
       for (int idx = 0; idx < num_columns; ++idx) sums[idx] += weight * result[idx];
     }

@@ -19,6 +19,7 @@ struct Tile {
 inline std::optional<int> expert_of(const ExpertLayout& layout, const LayerCall& call, int token, int slot) {
   if (layout.is_linear()) return 0;
   const StridedMatrix& ids = call.topk_ids;
+  if (ids.data == nullptr) return slot;
   int64_t id = ids.dtype == DType::kInt64 ? ids.at<int64_t>(token, slot) : ids.at<int32_t>(token, slot);
   if (call.expert_map != nullptr) id = 0 <= id && id < call.num_mapped_ids ? call.expert_map[id] : -1;
   if (id < 0 || id >= layout.num_experts) return std::nullopt;

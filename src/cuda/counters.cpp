@@ -1,8 +1,10 @@
 #include "cuda/counters.h"
 
+#include <cstddef>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -11,7 +13,7 @@
 namespace moesaic::gpu {
 namespace {
 
-constexpr size_t kRefill = 128;  // About half a MiB.
+constexpr size_t kRefillBytes = size_t{512} << 10;
 
 // Counters belong to a stream, or to a stream within a capture.
 struct Owner {
@@ -28,13 +30,16 @@ struct Entry {
 // No CUDA call is made under its lock, which CUDA's own thread takes when a graph dies.
 class Pool {
  public:
+  explicit Pool(size_t set_bytes) : set_bytes_(set_bytes) {}
+
   // Graphs have their own, since their launches cannot be counted. Neither is ever destroyed, since a graph
   // may die after main() has returned.
-  static Pool& of(int device_idx, bool is_for_graphs) {
+  static Pool& of(int device_idx, bool is_for_graphs, bool with_logits) {
     static std::mutex mutex;
-    static auto* const pools = new std::map<std::pair<int, bool>, Pool>;
+    static auto* const pools = new std::map<std::tuple<int, bool, bool>, Pool>;
     const std::scoped_lock lock(mutex);
-    return (*pools)[{device_idx, is_for_graphs}];
+    const size_t set_bytes = sizeof(Counters) + (with_logits ? sizeof(PublishedLogits) : 0);
+    return pools->try_emplace({device_idx, is_for_graphs, with_logits}, set_bytes).first->second;
   }
 
   void reserve() {
@@ -91,13 +96,15 @@ class Pool {
   void grow() {
     const SideStream side;
     void* memory = nullptr;
-    check(cudaMalloc(&memory, kRefill * sizeof(Counters)), "allocate counters");
-    check(cudaMemsetAsync(memory, 0, kRefill * sizeof(Counters), side.stream()), "clear counters");
+    check(cudaMalloc(&memory, kRefillBytes), "allocate counters");
+    check(cudaMemsetAsync(memory, 0, kRefillBytes, side.stream()), "clear counters");
     check(cudaStreamSynchronize(side.stream()), "clear counters");
     const std::scoped_lock lock(mutex_);
-    for (size_t i = 0; i < kRefill; ++i) spare_.push_back({static_cast<Counters*>(memory) + i});
+    for (size_t offset = 0; offset + set_bytes_ <= kRefillBytes; offset += set_bytes_)
+      spare_.push_back({reinterpret_cast<Counters*>(static_cast<std::byte*>(memory) + offset)});
   }
 
+  size_t set_bytes_;
   std::mutex mutex_;
   std::vector<Entry> spare_;
   std::map<Owner, Entry> lent_;
@@ -118,11 +125,11 @@ void take_back_with(cudaGraph_t graph, Pool& pool, const Owner& owner) {
 
 }  // namespace
 
-void reserve_counters(int device_idx) {
-  for (const bool is_for_graphs : {false, true}) Pool::of(device_idx, is_for_graphs).reserve();
+void reserve_counters(int device_idx, bool with_logits) {
+  for (const bool is_for_graphs : {false, true}) Pool::of(device_idx, is_for_graphs, with_logits).reserve();
 }
 
-Counters* counters_for(int device_idx, cudaStream_t stream) {
+Counters* counters_for(int device_idx, cudaStream_t stream, bool with_logits) {
   Owner owner;
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   unsigned long long capture_id = 0;
@@ -137,7 +144,7 @@ Counters* counters_for(int device_idx, cudaStream_t stream) {
     check(cudaStreamGetId(stream, &owner.stream_id), "identify a stream");
   }
 
-  Pool& pool = Pool::of(device_idx, is_capturing);
+  Pool& pool = Pool::of(device_idx, is_capturing, with_logits);
   Pool::Loan loan = pool.lend(owner);
   for (; loan.counters == nullptr; loan = pool.lend(owner)) pool.reserve();
   if (is_capturing && loan.is_new) take_back_with(graph, pool, owner);

@@ -104,15 +104,15 @@ GemmOutput fc2_output(const LayerParams& params) {
           .is_batch = true};
 }
 
-CUtensorMap weight_map(const LayerParams& params, int gemm_idx) {
+CUtensorMap weight_map(const LayerParams& params, int gemm_idx, const std::byte* packed, int num_experts) {
   const ExpertLayout& layout = params.spec.layout;
   const GemmLayout& gemm = params.gemms[gemm_idx].layout;
   if (!layout.atom.is_row_major) {
     const auto [strips, atoms] = params.plan.weight_boxes[gemm_idx];
     const int strip_bytes = gemm.num_atoms * layout.atom.bytes;
     if (strips == 0) return {};
-    return strips_tensor_map({params.call.packed + gemm.atoms_offset, layout.num_experts, gemm.num_strips,
-                              strip_bytes, layout.expert_bytes, strip_bytes},
+    return strips_tensor_map({packed + gemm.atoms_offset, num_experts, gemm.num_strips, strip_bytes,
+                              layout.expert_bytes, strip_bytes},
                              strips, atoms * layout.atom.bytes);
   }
   const int box_rows = rules_of(params).strip_multiple * kStripRows;
@@ -122,9 +122,9 @@ CUtensorMap weight_map(const LayerParams& params, int gemm_idx) {
     return swizzled_tensor_map({matrix.data, 1, gemm.num_rows, gemm.k, row_bytes * gemm.num_rows, row_bytes},
                                box_rows);
   }
-  return swizzled_tensor_map({params.call.packed + gemm.atoms_offset, layout.num_experts, gemm.num_rows,
-                              gemm.k, layout.expert_bytes, gemm.row_bytes},
-                             box_rows);
+  return swizzled_tensor_map(
+      {packed + gemm.atoms_offset, num_experts, gemm.num_rows, gemm.k, layout.expert_bytes, gemm.row_bytes},
+      box_rows);
 }
 
 void describe_tokens(LayerParams& params, int gemm_idx) {
@@ -168,7 +168,9 @@ LayerParams params_for(const LayerSpec& spec, const LaunchPlan& plan, const Laye
                      fc2_output(params)};
   for (int gemm_idx = 0; gemm_idx < (layout.is_linear() ? 1 : 2); ++gemm_idx) {
     describe_tokens(params, gemm_idx);
-    params.weight_maps[gemm_idx] = weight_map(params, gemm_idx);
+    auto& [shared_map, map] = params.weight_maps[gemm_idx];
+    if (call.num_shared > 0) shared_map = weight_map(params, gemm_idx, call.shared_packed, call.num_shared);
+    map = weight_map(params, gemm_idx, call.packed, layout.num_experts - call.num_shared);
   }
   return params;
 }
@@ -185,11 +187,16 @@ void prepare_layer(const LayerSpec& spec, const DeviceSpec& gpu, int device_idx)
                                cudaFuncAttributeMaxDynamicSharedMemorySize, gpu.shared_bytes),
           "load the layer kernel (was moesaic built for this GPU?)");
   }
-  reserve_counters(device_idx);
+  reserve_counters(device_idx, /*with_logits=*/false);
+}
+
+void prepare_routing(int device_idx) {
+  const DeviceGuard guard(device_idx);
+  reserve_counters(device_idx, /*with_logits=*/true);
 }
 
 void run_layer(const LayerSpec& spec, const LaunchPlan& plan, const LayerCall& call, int device_idx,
-               Stream stream, const ExchangeSpec* exchange) {
+               Stream stream, const ExchangeSpec* exchange, const routing::InLaunch* router) {
   const DeviceGuard guard(device_idx);
   LayerParams params =
       params_for(spec, plan, exchange != nullptr ? call_on_arrivals(call, spec, *exchange) : call);
@@ -197,7 +204,9 @@ void run_layer(const LayerSpec& spec, const LaunchPlan& plan, const LayerCall& c
     params.exchange = *exchange, params.own = own_batch(call, *exchange, spec.layout.hidden);
   const bool has_waits = !spec.layout.is_linear() || plan.quantizes_input || plan.k_parts > 1;
   if (has_waits || !plan.deals_tasks) {
-    params.counters = counters_for(device_idx, static_cast<cudaStream_t>(stream));
+    params.counters = counters_for(device_idx, static_cast<cudaStream_t>(stream), router != nullptr);
+    if (router != nullptr)
+      params.router = *router, params.logits = reinterpret_cast<PublishedLogits*>(params.counters + 1);
     params.row_tile_counters = plan.sorting == Sorting::kByTasks
                                    ? params.workspace<int>(plan.workspace.row_tile_counters)
                                    : params.counters->row_tiles.data();

@@ -4,6 +4,7 @@
 #include "common/call.h"
 #include "plan/exchange.h"
 #include "plan/launch_plan.h"
+#include "route/in_launch.h"
 
 namespace moesaic::gpu {
 
@@ -11,8 +12,12 @@ namespace moesaic::gpu {
 // for the device.
 void prepare_layer(const LayerSpec& spec, const DeviceSpec& gpu, int device_idx);
 
+// Sets aside what a launch needs to route for itself.
+void prepare_routing(int device_idx);
+
 // One launch, and nothing else on the stream.
 void run_layer(const LayerSpec& spec, const LaunchPlan& plan, const LayerCall& call, int device_idx,
-               Stream stream, const ExchangeSpec* exchange = nullptr);
+               Stream stream, const ExchangeSpec* exchange = nullptr,
+               const routing::InLaunch* router = nullptr);
 
 }  // namespace moesaic::gpu

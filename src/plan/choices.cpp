@@ -242,8 +242,10 @@ int choose_prefetch_bytes(const Work& work, const LaunchPlan& plan) {
   const int num_fetchers =
       layout.is_linear()
           ? std::min(work.num_blocks, plan.k_parts * layout.fc1.num_strips / work.rules.strip_multiple)
-          : work.num_blocks;
-  return static_cast<int>(std::min(idle_bytes / work.top_k, all_bytes) / num_fetchers / kLineBytes *
+          : layout.fc1.num_strips;
+  const int64_t most_bytes =
+      layout.is_linear() ? all_bytes : int64_t{num_fetchers} * layout.fc1.num_atoms * layout.atom.bytes;
+  return static_cast<int>(std::min(idle_bytes / work.top_k, most_bytes) / num_fetchers / kLineBytes *
                           kLineBytes);
 }
 

@@ -22,11 +22,23 @@ PlanHints hints_for(Batch batch, const PlanOptions& options) {
   return found == options.hints.end() ? PlanHints{} : *found;
 }
 
-Engine engine_for(const ExpertLayout& layout, Batch batch, const DeviceSpec& gpu,
+// On Hopper, mma and wgmma give the same sums of 16-bit operands, but mma only emulates FP8 ones. wgmma_wide
+// gives wgmma's, and adds a bias with one more rounding.
+Engine invariant_engine(const ExpertLayout& layout, Engine wanted, const DeviceSpec& gpu) {
+  if (!has_engine(gpu.architecture, Engine::kWgmma)) return choose_engine(layout, {1, 1}, gpu);
+  const bool has_biases = layout.fc1.biases_offset != 0 || layout.fc2.biases_offset != 0;
+  const bool is_alike =
+      wanted == Engine::kWgmmaWide ? !has_biases : traits_of(layout.atom.packing).operand != Operand::kE4m3;
+  return is_alike ? wanted : Engine::kWgmma;
+}
+
+Engine engine_for(const ExpertLayout& layout, Batch batch, const DeviceSpec& gpu, const PlanOptions& options,
                   std::optional<Engine> hint) {
+  if (options.engine) return *options.engine;
   const bool can_follow =
       hint && has_engine(gpu.architecture, *hint) && has_engine(layout.atom.packing, *hint);
-  return can_follow ? *hint : choose_engine(layout, batch, gpu);
+  const Engine wanted = can_follow ? *hint : choose_engine(layout, batch, gpu);
+  return options.batch_invariant ? invariant_engine(layout, wanted, gpu) : wanted;
 }
 
 Work work_of(const LaunchPlan& plan, const LayerSpec& spec, Batch batch) {
@@ -134,7 +146,7 @@ WeightBox box_for(const TileRules& rules, TileSize tile, const LaunchPlan& plan)
   if (is_row_major(rules.packing) || token_bytes(rules.operand) != kLineBytes ||
       2 * tile.num_strips <= kMaxTileStrips || tile.num_atoms == 0)
     return {};
-  const int atoms = stage_shape(rules, tile, plan.stage_bytes).atoms;
+  const int atoms = stage_shape(rules, tile, plan.stage_bytes, rules.splits_k && plan.warps_share_k).atoms;
   return atoms < tile.num_atoms && atoms * rules.atom_bytes <= kMaxBoxStripBytes
              ? WeightBox{tile.num_strips, atoms}
              : WeightBox{};
@@ -161,8 +173,9 @@ CallTraits traits_of(const LayerCall& call, const LayerSpec& spec) {
           .has_separate_rows = call.x.row_stride >= spec.layout.hidden,
           .has_quantized_tokens = call.has_quantized_tokens(),
           // It is cleared before x has been read.
-          .can_add_to_out =
-              is_in_vectors(call.out, spec.layout.output_columns()) && call.out.data != call.x.data};
+          .can_add_to_out = is_in_vectors(call.out, spec.layout.output_columns()) &&
+                            call.out.data != call.x.data && call.topk_weights.data != nullptr &&
+                            call.shared_results.data == nullptr};
 }
 
 LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu, const PlanOptions& options,
@@ -172,7 +185,8 @@ LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu
   // Hints are timed on a rank's own batch, and not on what arrives from others.
   const PlanHints hints = most_arrivals ? PlanHints{} : hints_for(batch, options);
   LaunchPlan plan{};
-  plan.engine = options.engine.value_or(engine_for(layout, batch, gpu, hints.engine));
+  plan.engine = engine_for(layout, batch, gpu, options, hints.engine);
+  plan.is_batch_invariant = options.batch_invariant;
   plan.num_blocks = static_cast<int>(options.max_sms.value_or(gpu.num_sms));
   plan.quantizes_each_row =
       quantizes_each_row(spec) && !call.has_quantized_tokens;  // Those have one rounding.
@@ -188,7 +202,8 @@ LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu
   const bool is_small =
       !most_arrivals && plan.chunk_tokens == num_tokens && work.num_pairs <= kMaxBlockSortPairs;
   plan.sorting = layout.is_linear() ? Sorting::kNone : is_small ? Sorting::kInEveryBlock : Sorting::kByTasks;
-  plan.k_parts = nearest_k_parts(work, hints.k_parts.value_or(choose_k_parts(work)));
+  plan.k_parts =
+      options.batch_invariant ? 1 : nearest_k_parts(work, hints.k_parts.value_or(choose_k_parts(work)));
 
   std::optional<int> side_bytes;
   if (is_small && plan.k_parts == 1 && hints.rounds_in_tiles.value_or(chooses_to_round_in_tiles(work)))
@@ -197,6 +212,9 @@ LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu
   const bool is_operand = spec.input_format == InputFormat::kNone && call.has_tokens_in_vectors &&
                           (spec.dtype == DType::kFp16) == (work.rules.operand == Operand::kFp16);
   plan.quantizes_input = !plan.rounds_in_tiles && !is_operand;
+  if (plan.sorting == Sorting::kInEveryBlock && num_tokens == 1 &&
+      !(plan.quantizes_input && plan.quantizes_each_row))
+    plan.sorting = Sorting::kOneToken;
   plan.deals_tasks = is_small && hints.deals_tasks.value_or(chooses_to_deal(work, plan));
   plan.row_tile_tokens =
       plan.rounds_in_tiles
@@ -222,7 +240,8 @@ LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu
       work.rules.has_tokens_as_rows || (chooses_to_copy_in_bulk(work, plan) && has_one_shape &&
                                         (plan.quantizes_input || call.has_separate_rows));
   // Experts that are held to wgmma add up K in one order, whatever the batch.
-  plan.warpgroups_share_k = work.rules.splits_k_by_warpgroups && (layout.is_linear() || !options.engine);
+  plan.warps_share_k =
+      !options.batch_invariant && (work.rules.splits_k || layout.is_linear() || !options.engine);
 
   plan_ring(work, hints, ring_bytes(), plan);
   const TileSize fc1_tile = work.typical_fc1_tile(plan),
@@ -244,7 +263,7 @@ Plan summarize(const LaunchPlan& plan, const LayerSpec& spec, Batch batch) {
   return {.engine = plan.engine,
           .tile = {.weight_rows = tile.num_strips * kStripRows,
                    .tokens = round_up(tile.num_tokens, kOctetTokens),
-                   .k = stage_shape(work.rules, tile, plan.stage_bytes, plan.warpgroups_share_k).atoms *
+                   .k = stage_shape(work.rules, tile, plan.stage_bytes, plan.warps_share_k).atoms *
                         layout.atom.k},
           .stages = plan.num_stages,
           .shared_bytes = plan.shared_bytes(),

@@ -35,8 +35,8 @@ constexpr int stage_bytes_for(int num_stages, int ring_bytes) {
   return ring_bytes / num_stages / kStageAlignment * kStageAlignment;
 }
 
-// Who sorts the pairs by expert.
-enum class Sorting : uint8_t { kNone, kInEveryBlock, kByTasks };
+// Who sorts the pairs by expert. One token's need no sorting: each is a row tile.
+enum class Sorting : uint8_t { kNone, kOneToken, kInEveryBlock, kByTasks };
 
 // The items that each task makes of one row. An item is one segment or more.
 struct RowItems {
@@ -64,14 +64,15 @@ struct LaunchPlan {
   bool adds_atomically;
   // FC1's tiles round their own results, and there are no quantize_hidden tasks.
   bool rounds_in_epilogue;
-  bool warpgroups_share_k;
+  bool warps_share_k;
+  bool is_batch_invariant;
   bool copies_tokens_in_bulk;             // Where they are neighbouring rows.
   std::array<WeightBox, 2> weight_boxes;  // Of FC1 and FC2.
   int num_blocks;
   int ring_offset;  // Of the first stage, in shared memory.
   int num_stages, stage_bytes;
   int chunk_tokens;
-  int prefetch_bytes;   // By each block, of each of the first token's experts or of its first tile.
+  int prefetch_bytes;   // Of each FC1 strip of the first token's experts, or of a linear layer's first tile.
   int row_tile_tokens;  // The most in a row tile.
   int fc1_tile_strips, fc2_tile_strips;  // The most in a tile.
   int band_row_tiles;                    // A linear layer's row tiles go a band at a time.
@@ -84,7 +85,10 @@ struct LaunchPlan {
   WorkspaceLayout workspace;
 
   // FC1's tiles put sentinels in the partial rows, and sums wait for FC2 to replace those, not for its count.
-  [[nodiscard]] constexpr bool polls_partials() const { return sorting == Sorting::kInEveryBlock; }
+  [[nodiscard]] constexpr bool polls_partials() const { return has_routes_in_block(); }
+  [[nodiscard]] constexpr bool has_routes_in_block() const {
+    return sorting == Sorting::kOneToken || sorting == Sorting::kInEveryBlock;
+  }
   [[nodiscard]] constexpr int shared_bytes() const { return ring_offset + num_stages * stage_bytes; }
 };
 

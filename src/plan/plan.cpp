@@ -165,6 +165,10 @@ Reason why_not_on_gpu(const DeviceSpec& gpu, const PlanOptions& options) {
 }
 
 Reason why_not_on(const DeviceSpec& device, const PlanOptions& options) {
+  if (options.batch_invariant && !options.deterministic) {
+    return "batch_invariant is set, but deterministic is not, which lets sums take any order. Leave "
+           "deterministic unset.";
+  }
   return device.type == DeviceType::kCpu ? why_not_on_cpu(options) : why_not_on_gpu(device, options);
 }
 

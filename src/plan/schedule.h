@@ -235,7 +235,7 @@ class Schedule {
         kRules.has_tokens_as_rows
             ? TileSize{tile_strips, rows.count, task.atoms.count}
             : TileSize{task.span.count, rows_of(expert, expert.row_tiles.first).count, task.atoms.count};
-    task.stage = stage_shape(kRules, size, plan_.stage_bytes, plan_.warpgroups_share_k);
+    task.stage = stage_shape(kRules, size, plan_.stage_bytes, plan_.warps_share_k);
     const WeightBox box = plan_.weight_boxes[is_fc1 ? 0 : 1];
     if (!kRules.has_tokens_as_rows && size.num_strips == box.strips)
       task.stage.atoms = std::min(task.stage.atoms, box.atoms);

@@ -74,8 +74,9 @@ constexpr int bytes_of(const TileRules& rules, TileSize tile) {
 // H100.
 constexpr int kLineAtoms = 4;
 
+// `shares_k` is whether spare warps may.
 constexpr StageShape stage_shape(const TileRules& rules, TileSize tile, int stage_bytes,
-                                 bool warpgroups_share_k = false) {
+                                 bool shares_k = false) {
   const int token_rows = token_rows_for(rules, tile.num_tokens);
   const StageShape one_atom{.strips = tile.num_strips, .token_rows = token_rows, .atoms = 1, .k_split = 1};
   if (rules.has_tokens_as_rows && tile.num_strips == kMaxTileStrips) return one_atom;
@@ -83,10 +84,10 @@ constexpr StageShape stage_shape(const TileRules& rules, TileSize tile, int stag
   // Parts of K must be added up afterwards, which takes longer the more tokens there are.
   const bool splits_tokens =
       rules.splits_tokens && 2 * tile.num_strips <= rules.math_warps && 2 * token_rows > rules.warp_tokens;
-  const bool splits_k = rules.splits_k_by_warpgroups
-                            ? warpgroups_share_k && token_rows <= kMaxWarpgroupSplitTokens &&
-                                  2 * tile.num_strips <= rules.math_warps
-                            : rules.splits_k && !splits_tokens;
+  const bool splits_k =
+      shares_k && (rules.splits_k_by_warpgroups
+                       ? token_rows <= kMaxWarpgroupSplitTokens && 2 * tile.num_strips <= rules.math_warps
+                       : rules.splits_k && !splits_tokens);
   const int k_split = splits_k ? std::min(quotient(rules.math_warps, tile.num_strips), most) : 1;
   const bool fills_lines = rules.atom_bytes % kLineBytes != 0 && k_split <= 2 && most >= kLineAtoms;
   const int multiple = fills_lines ? kLineAtoms : k_split;

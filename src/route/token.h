@@ -1,9 +1,5 @@
-// Routes one token: loads its logits, ranks the experts, drops the worst groups, takes the best that are
-// left, and weighs them.
-//
-// The same code runs on a warp and on one CPU thread. A `Lanes` policy says which: kCount lanes, of which
-// this is idx(), with max(), min() and sum() over all of them, and sync(). Lane l owns elements l, l + kCount
-// and so on of every array, and reads another's only after a sync().
+// Routes one token: ranks the experts by its logits, drops the worst groups, takes the best that are left,
+// and weighs them.
 #pragma once
 
 #include <algorithm>
@@ -13,30 +9,11 @@
 #include <cstdint>
 #include <limits>
 
-#include "common/integers.h"
-#include "format/scalars.h"
 #include "route/call.h"
-
-// Unlike other shared code this cannot be constexpr, since it calls exp() and a warp's intrinsics.
-#ifdef __CUDACC__
-#define MOESAIC_ON_LANES __device__
-#else
-#define MOESAIC_ON_LANES
-#endif
+#include "route/lanes.h"
+#include "route/top_k.h"
 
 namespace moesaic::routing {
-
-// Keys are ordered as their floats are, with NaN below -infinity. Below even NaN is what cannot be chosen.
-constexpr uint32_t kUnavailable = 0, kNanKey = 1, kZeroKey = 0x80000000;
-
-constexpr uint32_t key_of(float value) {
-  if (is_nan(value)) return kNanKey;
-  return sign_bit(value) == 0 ? kZeroKey + magnitude_bits(value) : kZeroKey - magnitude_bits(value);
-}
-
-constexpr float value_of(uint32_t key) {
-  return key >= kZeroKey ? std::bit_cast<float>(key - kZeroKey) : -std::bit_cast<float>(kZeroKey - key);
-}
 
 // As in the models' own code. It makes the weights zero, and not NaN, where every score is zero.
 constexpr float kDivisorGuard = 1e-20F;
@@ -53,143 +30,172 @@ struct Scorer {
   }
 };
 
-// One token's working memory. It needs no initial values.
-struct Scratch {
-  std::array<float, kMaxExperts> logits, biases;
-  std::array<uint32_t, kMaxExperts> keys;
-  std::array<uint32_t, kMaxExperts / 2> group_keys;
-  std::array<int, kMaxTopK> ids;
-  std::array<float, kMaxTopK> scores;
+constexpr float kOpenGate = std::numeric_limits<float>::infinity();
+
+struct Token {
+  int idx;
+  float gate_logit;
+  bool is_padding;
 };
 
 template <class Lanes>
 class TokenRouter {
  public:
-  MOESAIC_ON_LANES TokenRouter(const Call& call, Scratch& scratch) : call_(call), scratch_(scratch) {}
+  MOESAIC_ON_LANES TokenRouter(const Call& call, Quad* memory)
+      : call_(call), scratch_(memory, call.num_experts), num_quads_(num_quads(call.num_experts)) {}
 
   MOESAIC_ON_LANES void route(int token_idx) const {
-    load(call_.logits_offset(token_idx));
+    load_biases();
+    load(call_.logits, call_.logits_offset(token_idx), scratch_.logits);
+    const float gate = call_.gate_logits != nullptr ? call_.gate_logits[token_idx] : kOpenGate;
+    finish({token_idx, gate, call_.slots.pads(token_idx)}, call_.slots.experts, call_.slots.weights,
+           /*tells_caller=*/true);
+  }
+
+  // The same steps, for a caller that brings the logits.
+  MOESAIC_ON_LANES void load_biases() const {
+    if (call_.has_bias()) load(call_.bias, 0, scratch_.merits);
+  }
+
+  [[nodiscard]] MOESAIC_ON_LANES Words logits() const { return scratch_.logits; }
+
+  MOESAIC_ON_LANES void finish(Token token, int32_t* slot_experts, float* slot_weights,
+                               bool tells_caller) const {
     const Scorer scorer = make_scorer();
-    rank_experts(scorer);
+    // Where only the scores' order matters, the logits give that without the ties of rounding.
+    const bool needs_merits = call_.has_bias() || call_.drops_groups();
+    if (needs_merits) add_scores_to_biases(scorer);
     if (call_.drops_groups()) drop_groups();
-    take_best(scratch_.keys.data(), call_.num_experts, call_.top_k, scratch_.ids.data());
-    weigh(scorer, int64_t{token_idx} * call_.top_k);
+    take_best<Lanes>(needs_merits ? scratch_.merits : scratch_.logits, num_quads_, call_.top_k,
+                     scratch_.spare, scratch_.ids);
+
+    const float divisor = weigh(scorer);
+    const Slots& slots = call_.slots;
+    MOESAIC_ROLLED
+    for (int slot = Lanes::idx(); slot < std::max(call_.top_k, slots.width); slot += Lanes::kCount) {
+      const bool is_routed = slot < call_.top_k;
+      const int id = is_routed ? static_cast<int>(scratch_.ids[slot]) : 0;
+      const float weight = is_routed ? std::bit_cast<float>(scratch_.spare[slot]) / divisor * call_.scale
+                                     : Scorer{Scoring::kSigmoid}(token.gate_logit);
+      if (const int64_t place = int64_t{token.idx} * slots.width + slot; slot < slots.width) {
+        slot_experts[place] = token.is_padding ? -1 : is_routed ? slots.expert_of(id) : slot - call_.top_k;
+        slot_weights[place] = weight;
+      }
+      if (!is_routed || !tells_caller) continue;
+      const int64_t pair_idx = int64_t{token.idx} * call_.top_k + slot;
+      if (call_.topk_ids != nullptr) call_.topk_ids[pair_idx] = id;
+      if (call_.topk_weights != nullptr) call_.topk_weights[pair_idx] = weight;
+    }
   }
 
  private:
-  static constexpr int kNobody = std::numeric_limits<int>::max();
-  static constexpr int kLoadsInFlight = 8;
+  template <class Visitor>
+  MOESAIC_ON_LANES void for_each_quad(Visitor visit) const {
+    MOESAIC_ROLLED
+    for (int quad_idx = Lanes::idx(); quad_idx < num_quads_; quad_idx += Lanes::kCount) visit(quad_idx);
+  }
 
-  struct Candidate {
-    uint32_t key = kUnavailable;
-    int idx = kNobody;
-  };
-
-  // A lane asks for a batch of logits and biases before it uses any, and so waits for memory only once.
-  using Bits = std::array<uint32_t, kLoadsInFlight>;
-  static_assert(kMaxExperts % (kLoadsInFlight * Lanes::kCount) == 0, "The last batch is stored whole.");
-
-  MOESAIC_ON_LANES void load(int64_t offset) const {
-    for (int first = Lanes::idx(); first < call_.num_experts; first += kLoadsInFlight * Lanes::kCount) {
-      const Bits logits = fetch(call_.logits, offset, first);
-      const Bits biases = call_.has_bias() ? fetch(call_.bias, 0, first) : Bits{};
-      store(logits, call_.logits.dtype, &scratch_.logits[first]);
-      store(biases, call_.bias.dtype, &scratch_.biases[first]);
+  // As keys. A lane asks for a batch before it uses any, and so seldom waits for memory twice.
+  MOESAIC_ON_LANES void load(const ExpertValues& values, int64_t offset, Words to) const {
+    constexpr int kBatchQuads = 2;
+    MOESAIC_ROLLED
+    for (int first = Lanes::idx(); first < num_quads_; first += kBatchQuads * Lanes::kCount) {
+      std::array<Quad, kBatchQuads> batch;
+      const auto expert_at = [&](int step, int i) { return (first + step * Lanes::kCount) * kQuadWords + i; };
+      for (int step = 0; step < kBatchQuads; ++step) {
+        for (int i = 0; i < kQuadWords; ++i)
+          batch[step][i] =
+              values.bits_at(offset + std::min(expert_at(step, i), call_.num_experts - 1) * values.stride);
+      }
+      for (int step = 0; step < kBatchQuads && first + step * Lanes::kCount < num_quads_; ++step) {
+        for (int i = 0; i < kQuadWords; ++i)
+          batch[step][i] = expert_at(step, i) < call_.num_experts
+                               ? key_of(widen(batch[step][i], values.dtype))
+                               : kUnavailable;
+        to.quads[first + step * Lanes::kCount] = batch[step];
+      }
     }
   }
 
-  [[nodiscard]] MOESAIC_ON_LANES Bits fetch(const ExpertValues& values, int64_t offset, int first) const {
-    Bits bits{};
-    for (int step = 0; step < kLoadsInFlight; ++step) {
-      const int expert_idx = std::min(first + step * Lanes::kCount, call_.num_experts - 1);
-      bits[step] = values.bits_at(offset + expert_idx * values.stride);
-    }
-    return bits;
-  }
-
-  MOESAIC_ON_LANES static void store(Bits bits, DType dtype, float* first) {
-    if (dtype == DType::kFp16) {
-      for (uint32_t& word : bits) word = std::bit_cast<uint32_t>(fp16_value(word));
-    }
-    const int shift = dtype == DType::kBf16 ? 16 : 0;
-    for (int step = 0, idx = 0; step < kLoadsInFlight; ++step, idx += Lanes::kCount)
-      first[idx] = std::bit_cast<float>(bits[step] << shift);
+  MOESAIC_ON_LANES static float widen(uint32_t bits, DType dtype) {
+    return dtype == DType::kFp16 ? Lanes::widen_fp16(bits)
+                                 : std::bit_cast<float>(dtype == DType::kBf16 ? bits << 16 : bits);
   }
 
   [[nodiscard]] MOESAIC_ON_LANES Scorer make_scorer() const {
     Scorer scorer{call_.scoring};
     if (call_.scoring != Scoring::kSoftmax) return scorer;
-    float peak = std::numeric_limits<float>::lowest();  // Finite, so that -infinity always scores zero.
-    for (int idx = Lanes::idx(); idx < call_.num_experts; idx += Lanes::kCount)
-      peak = std::max(peak, scratch_.logits[idx]);
-    scorer.peak = value_of(Lanes::max(key_of(peak)));
+    uint32_t peak =
+        key_of(std::numeric_limits<float>::lowest());  // Finite, so that -infinity always scores zero.
+    for_each_quad([&](int quad_idx) {
+      for (const uint32_t key : Quad(scratch_.logits.quads[quad_idx])) peak = std::max(peak, key);
+    });
+    scorer.peak = value_of(Lanes::max(peak));
 
     float total = 0;
-    for (int idx = Lanes::idx(); idx < call_.num_experts; idx += Lanes::kCount)
-      total += scorer(scratch_.logits[idx]);
+    for_each_quad([&](int quad_idx) {
+      for (const uint32_t key : Quad(scratch_.logits.quads[quad_idx]))
+        total += key == kUnavailable ? 0 : scorer(value_of(key));
+    });
     scorer.normalizer = 1 / (Lanes::sum(total) + kDivisorGuard);
     return scorer;
   }
 
-  MOESAIC_ON_LANES void rank_experts(const Scorer& scorer) const {
-    if (call_.has_bias() || call_.drops_groups()) {
-      for (int idx = Lanes::idx(); idx < call_.num_experts; idx += Lanes::kCount)
-        scratch_.keys[idx] = key_of(scorer(scratch_.logits[idx]) + scratch_.biases[idx]);
-    } else {  // Only the scores' order matters, and the logits give that without the ties of rounding.
-      for (int idx = Lanes::idx(); idx < call_.num_experts; idx += Lanes::kCount)
-        scratch_.keys[idx] = key_of(scratch_.logits[idx]);
-    }
+  MOESAIC_ON_LANES void add_scores_to_biases(const Scorer& scorer) const {
+    for_each_quad([&](int quad_idx) {
+      Quad keys = scratch_.logits.quads[quad_idx];
+      const Quad biases =
+          call_.has_bias() ? scratch_.merits.quads[quad_idx] : Quad{{kZeroKey, kZeroKey, kZeroKey, kZeroKey}};
+      for (int i = 0; i < kQuadWords; ++i) {
+        const uint32_t merit = key_of(scorer(value_of(keys[i])) + value_of(biases[i]));
+        keys[i] = keys[i] == kUnavailable ? kUnavailable : merit;
+      }
+      scratch_.merits.quads[quad_idx] = keys;
+    });
   }
 
   MOESAIC_ON_LANES void drop_groups() const {
     const int group_size = quotient(call_.num_experts, call_.num_groups);
+    const Words merits = scratch_.merits, group_keys = scratch_.spare;
     Lanes::sync();
+    MOESAIC_ROLLED
     for (int group_idx = Lanes::idx(); group_idx < call_.num_groups; group_idx += Lanes::kCount) {
       uint32_t best = kNanKey, second = kNanKey;
       for (int idx = group_idx * group_size; idx < (group_idx + 1) * group_size; ++idx) {
-        second = std::max(second, std::min(best, scratch_.keys[idx]));
-        best = std::max(best, scratch_.keys[idx]);
+        second = std::max(second, std::min(best, merits[idx]));
+        best = std::max(best, merits[idx]);
       }
-      scratch_.group_keys[group_idx] = key_of(value_of(best) + value_of(second));
+      group_keys[group_idx] = key_of(value_of(best) + value_of(second));
     }
-    take_best(scratch_.group_keys.data(), call_.num_groups, call_.top_groups, nullptr);
-    for (int idx = Lanes::idx(); idx < call_.num_experts; idx += Lanes::kCount) {
-      const bool was_taken = scratch_.group_keys[quotient(idx, group_size)] == kUnavailable;
-      if (!was_taken) scratch_.keys[idx] = kUnavailable;
-    }
-  }
-
-  // Makes the best `num_wanted` keys unavailable, and lists them in `taken` if there is one. That many must
-  // be available. Ends with a sync().
-  MOESAIC_ON_LANES static void take_best(uint32_t* keys, int num_keys, int num_wanted, int* taken) {
-    for (int rank = 0; rank < num_wanted; ++rank) {
-      Candidate own;
-      for (int idx = Lanes::idx(); idx < num_keys; idx += Lanes::kCount) {
-        if (keys[idx] > own.key) own = {keys[idx], idx};
-      }
-      const int winner = Lanes::min(own.key == Lanes::max(own.key) ? own.idx : kNobody);
-      if (winner != own.idx) continue;
-      keys[winner] = kUnavailable;
-      if (taken != nullptr) taken[rank] = winner;
+    Lanes::sync();
+    MOESAIC_ROLLED
+    for (int group_idx = Lanes::idx(); group_idx < call_.num_groups; group_idx += Lanes::kCount) {
+      int rank = 0;
+      MOESAIC_ROLLED
+      for (int other = 0; other < call_.num_groups; ++other)
+        rank += standing_of(group_keys[other], other) > standing_of(group_keys[group_idx], group_idx) ? 1 : 0;
+      MOESAIC_ROLLED
+      for (int idx = 0; rank >= call_.top_groups && idx < group_size; ++idx)
+        merits[group_idx * group_size + idx] = kUnavailable;
     }
     Lanes::sync();
   }
 
-  MOESAIC_ON_LANES void weigh(const Scorer& scorer, int64_t first_pair) const {
+  // Leaves the chosen scores in the spare words, and returns what they are to be divided by.
+  [[nodiscard]] MOESAIC_ON_LANES float weigh(const Scorer& scorer) const {
     float total = 0;
+    MOESAIC_ROLLED
     for (int slot = Lanes::idx(); slot < call_.top_k; slot += Lanes::kCount) {
-      scratch_.scores[slot] = scorer(scratch_.logits[scratch_.ids[slot]]);
-      total += scratch_.scores[slot];
+      const float score = scorer(value_of(scratch_.logits[scratch_.ids[slot]]));
+      scratch_.spare[slot] = std::bit_cast<uint32_t>(score);
+      total += score;
     }
-    const float divisor = call_.renormalize ? Lanes::sum(total) + kDivisorGuard : 1;
-    for (int slot = Lanes::idx(); slot < call_.top_k; slot += Lanes::kCount) {
-      call_.topk_ids[first_pair + slot] = scratch_.ids[slot];
-      call_.topk_weights[first_pair + slot] = scratch_.scores[slot] / divisor * call_.scale;
-    }
+    return call_.renormalize ? Lanes::sum(total) + kDivisorGuard : 1;
   }
 
   const Call& call_;
-  Scratch& scratch_;
+  const Scratch scratch_;
+  const int num_quads_;
 };
 
 }  // namespace moesaic::routing

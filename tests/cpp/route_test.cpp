@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <barrier>
+#include <bit>
 #include <cstdint>
 #include <numeric>
 #include <random>
@@ -70,7 +71,17 @@ struct ThreadLanes {
 
   static int idx() { return lane_idx; }
   static uint32_t max(uint32_t value) { return std::ranges::max(gather(value)); }
-  static int min(int value) { return std::ranges::min(gather(value)); }
+  static uint32_t min(uint32_t value) { return std::ranges::min(gather(value)); }
+  static uint32_t ballot(bool is_true) {
+    const auto all = gather(uint32_t{is_true} << lane_idx);
+    return std::reduce(all.begin(), all.end());
+  }
+  static int count(uint32_t bits) { return std::popcount(bits); }
+  template <class Value>
+  static Value from(int lane, Value value) {
+    return gather(value).at(lane);
+  }
+  static float widen_fp16(uint32_t bits) { return fp16_value(bits); }
   static float sum(float value) {
     const auto all = gather(value);
     return std::reduce(all.begin(), all.end());
@@ -79,14 +90,14 @@ struct ThreadLanes {
 };
 
 void route_on_threads(const routing::Call& call) {
-  routing::Scratch scratch{};
-  scratch.keys.fill(0xFFFFFFFF);  // Would win, if it were read before it is written.
-  scratch.group_keys.fill(0xFFFFFFFF);
+  constexpr uint32_t kBest = 0xFFFFFFFF;  // Would win, if it were read before it is written.
+  std::vector scratch(routing::Scratch::quads_for(call.num_experts),
+                      routing::Quad{{kBest, kBest, kBest, kBest}});
   std::array<std::jthread, ThreadLanes::kCount> lanes;
   for (int lane_idx = 0; lane_idx < ThreadLanes::kCount; ++lane_idx) {
     lanes.at(lane_idx) = std::jthread([&, lane_idx] {
       ThreadLanes::lane_idx = lane_idx;
-      routing::TokenRouter<ThreadLanes>(call, scratch).route(0);
+      routing::TokenRouter<ThreadLanes>(call, scratch.data()).route(0);
     });
   }
 }
@@ -100,8 +111,13 @@ TEST(Route, AWarpAgreesWithOneLane) {
   for (float& logit : logits) logit = static_cast<float>(random() % 16) / 4;  // Many ties.
   for (float& value : bias) value = -static_cast<float>(random() % 4);
 
-  for (const Sizes sizes :
-       {Sizes{1, 1, 1, 1}, {5, 5, 1, 1}, {257, 8, 1, 1}, {256, 8, 8, 4}, {1024, 32, 64, 3}}) {
+  for (const Sizes sizes : {Sizes{1, 1, 1, 1},
+                            {5, 5, 1, 1},
+                            {16, 8, 1, 1},
+                            {257, 8, 1, 1},
+                            {256, 8, 8, 4},
+                            {1024, 32, 64, 3},
+                            {1024, 32, 1, 1}}) {
     for (const Scoring scoring : {Scoring::kSoftmax, Scoring::kSigmoid}) {
       std::vector<int32_t> ids(sizes.top_k), warp_ids(sizes.top_k);
       std::vector<float> weights(sizes.top_k), warp_weights(sizes.top_k);

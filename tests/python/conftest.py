@@ -49,6 +49,8 @@ DEFAULT_ENGINES = [
 def pytest_configure(config):
     """Not in pyproject.toml, which also governs the tests that run vLLM's code."""
     config.addinivalue_line("filterwarnings", "error")
+    for of_torch_itself in (".*Profiler clears events", "`torch.jit.script_method` is deprecated"):
+        config.addinivalue_line("filterwarnings", f"ignore:{of_torch_itself}")
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -112,6 +112,8 @@ def test_a_quantised_linear_layer_keeps_its_fp32_bias(tmp_path):
 
 def test_a_shared_experts_gate_stays_in_fp32(tmp_path):
     folder, x = save(family("qwen3_5_moe_text"), tmp_path), tokens()
+    key = "model.layers.1.mlp.shared_expert_gate.weight"
+    edit_tensors(folder, lambda tensors: tensors.update({key: tensors[key].float() * (1 + 2**-12)}))
     block = ms.load_moe(folder, layer=1)
     expected = block.shared(x)
     with torch.autocast("cpu", torch.bfloat16):

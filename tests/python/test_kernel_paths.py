@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import moesaic as ms
+from blocks import block_case
 from cases import Backend, assert_same_bits, awkward_view, seeded
 from moesaic._native import GPU_ENGINES
 from pairings import Pairing, Size, linear_case, moe_case, quantized_tokens
@@ -48,6 +49,7 @@ def with_one_slot_in(period, case):
 # Between them they have every packing, and so every kernel of an engine.
 PATHS = {
     "decode": lambda: moe_case(Pairing("nvfp4"), 3, SMALL, biases=True),
+    "one_token": lambda: moe_case(FP8, 1, SMALL).but(expert_map=torch.tensor([3, -1, 0, 1, 2])),
     "decode_rounded_in_tiles": lambda: moe_case(NVFP4, 8, SMALL),
     "sorted_in_blocks": lambda: moe_case(Pairing("mxfp4"), 40, SMALL).but(
         expert_map=torch.tensor([3, -1, 0, 1])
@@ -90,6 +92,20 @@ def test_a_layer(backend, path):
 def test_atomic_sums(backend):
     case = with_one_slot_in(11, moe_case(Pairing("mxfp4", "mxfp4"), 512, TINY, top_k=8))
     check(backend, case, deterministic=False)
+
+
+BLOCKS = {
+    "one_token": lambda: block_case(FP8, 1, TINY, router="deepseek_v3", router_dtype=torch.float32),
+    "routed_inside": lambda: block_case(Pairing("bf16"), 11, TINY, router="gpt_oss", shared=2.0),
+    "shared_apart": lambda: block_case(Pairing("nvfp4"), 3, TINY, shared_pairing=Pairing("bf16")),
+    "routed_apart": lambda: block_case(Pairing("nvfp4"), 20, TINY, router="minimax"),
+}
+
+
+@on_each_device
+@pytest.mark.parametrize("path", BLOCKS)
+def test_a_block(device, path):
+    BLOCKS[path]().check_on(Backend(device, None), **({"max_sms": MAX_SMS} if device.type == "cuda" else {}))
 
 
 @on_each_device

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from blocks import block_case
 from cases import Backend
 from pairings import Pairing, Size, linear_case, moe_case
 from spread import on_one_rank, whole_layer
@@ -70,6 +71,8 @@ def shared_layers(device, counts):
         *((moe_case(pairing, max(counts), SMALL), counts) for pairing in (*experts, Pairing("fp16"))),
         (linear_case(Pairing("mxfp8", "mxfp8"), max(counts), SMALL), counts),
         (linear_case(Pairing("bf16"), 16, Size(8192, 48)), (1, 16)),  # Blocks share its K.
+        (block_case(Pairing("nvfp4"), 33, SMALL, num_experts=130), (1, 3, 16, 33)),
+        (block_case(Pairing("fp8_block", "fp8_block"), 16, SMALL, shared_pairing=Pairing("bf16")), (1, 16)),
     ]
     return [(case, case.build(Backend(device, None)), sizes) for case, sizes in cases]
 

@@ -13,6 +13,7 @@ from moesaic._experts import ExpertWeights, encode, stack_experts, stored_bytes
 from moesaic._linear import Linear
 from moesaic._moe import MoE
 from moesaic._plan import Plan, plan
+from moesaic._router import Router
 from moesaic._weights import Matrices
 from moesaic.bench import formulas
 from moesaic.bench.formats import Formats
@@ -20,7 +21,6 @@ from moesaic.bench.formulas import SWIGLU, Epilogue
 from moesaic.bench.memory import require_memory
 from moesaic.bench.routing import UNIFORM, choose_experts
 from moesaic.bench.shapes import ExpertShape, LinearShape, RankShape, Shape
-from moesaic.checkpoints.block import Router
 
 _CALIBRATION_TOKENS = 64
 

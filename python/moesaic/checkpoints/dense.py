@@ -10,6 +10,7 @@ from moesaic._experts import PLAIN_DTYPES, STORED_SCALE_FORMATS, token_dtype
 from moesaic._linear import Linear
 from moesaic._plan import plan
 from moesaic._quantized import QUANTIZED_FORMATS, QuantizedTensor, cut_multiple
+from moesaic._weights import Matrices
 from moesaic.checkpoints.convert import EVERYTHING, convert, copy_to
 from moesaic.checkpoints.inputs import AUTO, choose_input_format
 from moesaic.checkpoints.modules import StoredModule
@@ -65,14 +66,24 @@ def _fits(in_features: int, format: str) -> bool:
     return format == "fp8_block" or in_features % cut_multiple(format) == 0
 
 
-def build_linear(
+class LinearArguments(NamedTuple):
+    weight: Matrices
+    bias: torch.Tensor | None
+    input_format: str | None
+    input_scale: torch.Tensor | None
+
+    def build(self) -> Linear:
+        return Linear(**self._asdict())
+
+
+def linear_arguments(
     stored: StoredModule,
     format: str,
     input_format: str | None,
     device: torch.device,
     rows: slice = EVERYTHING,
     columns: slice = EVERYTHING,
-) -> Linear:
+) -> LinearArguments:
     own = stored.input_format if stored.kind == format else None
     has_scale = stored.input_scale is not None
     chosen = choose_input_format(input_format, format, own, has_scale, device, stored.place)
@@ -83,12 +94,19 @@ def build_linear(
         )
     weight = convert(stored.place, stored.weights, format, device, rows, columns)
     input_scale = stored.input_scale if chosen in STORED_SCALE_FORMATS else None
+    return LinearArguments(
+        weight,
+        None if stored.bias is None else copy_to(stored.bias[rows], device),
+        chosen,
+        None if input_scale is None else copy_to(input_scale, device),
+    )
+
+
+def build_linear(
+    stored: StoredModule, format: str, input_format: str | None, device: torch.device, *part: slice
+) -> Linear:
+    arguments = linear_arguments(stored, format, input_format, device, *part)
     try:
-        return Linear(
-            weight,
-            bias=None if stored.bias is None else copy_to(stored.bias[rows], device),
-            input_format=chosen,
-            input_scale=None if input_scale is None else copy_to(input_scale, device),
-        )
+        return arguments.build()
     except ValueError as error:
         raise ValueError(f"Cannot load {stored.place}: {error}") from error

@@ -5,12 +5,22 @@ from functools import cached_property
 
 import torch
 
+from moesaic._activation import Activation
 from moesaic._linear import Linear
-from moesaic._weights import Matrices
-from moesaic.checkpoints.block import HashRouter, Router, SharedExperts
+from moesaic._linear_mlp import LinearMlp
+from moesaic._router import Router
+from moesaic._shared_experts import SharedExperts
+from moesaic._weights import Matrices, format_of
+from moesaic.checkpoints.block import HashRouter
 from moesaic.checkpoints.config import ModelConfig
 from moesaic.checkpoints.convert import as_finite, copy_to
-from moesaic.checkpoints.dense import beside_experts, build_linear, linear_format
+from moesaic.checkpoints.dense import (
+    LinearArguments,
+    beside_experts,
+    build_linear,
+    linear_arguments,
+    linear_format,
+)
 from moesaic.checkpoints.experts import ExpertsReader, cuts, oriented
 from moesaic.checkpoints.families import MLP_NAMES, TEXT_PREFIXES
 from moesaic.checkpoints.files import Checkpoint
@@ -54,7 +64,9 @@ class LayerReader(ExpertsReader):
         """It is whole on every rank."""
         config, family = self.config, self.config.family
         stored = self._module(family.routers, [config.num_experts, config.hidden], family.has_biases)
-        dtype = torch.float32 if family.has_fp32_logits or stored.kind == torch.float32 else dtype
+        dtype = (
+            _exact_dtype(stored, dtype) if family.has_fp32_logits or stored.kind == torch.float32 else dtype
+        )
         weight = self._copy(stored.place, stored.weights, dtype)
         if self._layer in config.hash_layers:
             return HashRouter(weight, self._hash_table(), scale=config.routing.scale)
@@ -70,7 +82,7 @@ class LayerReader(ExpertsReader):
 
     def shared(
         self, dense_format: str | None, input_format: str | None, dtype: torch.dtype
-    ) -> SharedExperts | None:
+    ) -> SharedExperts | LinearMlp | None:
         """This rank's channels of the shared experts, which are dealt among all ranks, if it gets any."""
         config, family = self.config, self.config.family
         if config.shared_intermediate == 0:
@@ -87,15 +99,24 @@ class LayerReader(ExpertsReader):
         if channels is None:
             return None
         stored["down"] = stored["down"] if channels.start == 0 else stored["down"]._replace(bias=None)
-        linears = {
-            role: self._linear(module, formats[role], input_format, *cuts(role, channels))
-            for role, module in stored.items()
-        }
         weigher = None
         if family.shared_gate is not None:
             gate = self._module([family.shared_gate], [1, config.hidden])
-            weigher = self._copy(gate.place, gate.weights, torch.float32)
-        return SharedExperts(linears.get("gate"), linears["up"], linears["down"], config.activation, weigher)
+            weigher = self._copy(gate.place, gate.weights, _exact_dtype(gate, dtype))
+        parts = {
+            role: linear_arguments(
+                module,
+                formats[role],
+                beside_experts(module, input_format),
+                self._device,
+                *cuts(role, channels),
+            )
+            for role, module in stored.items()
+        }
+        try:
+            return _as_shared_experts(parts, config.activation, weigher)
+        except ValueError as error:
+            raise ValueError(f"Cannot load {stored['up'].place} and its neighbours: {error}") from error
 
     def latent(
         self, dense_format: str | None, input_format: str | None, dtype: torch.dtype
@@ -132,3 +153,34 @@ class LayerReader(ExpertsReader):
         if ((table < 0) | (table >= config.num_experts)).any():
             raise ValueError(f"{place} names experts outside 0 to {config.num_experts - 1}. Fetch it again.")
         return copy_to(table, self._device).int()
+
+
+def _exact_dtype(stored: StoredModule, dtype: torch.dtype) -> torch.dtype:
+    """The tokens' type if that holds its weights, since the product is then the fastest."""
+    return dtype if stored.kind == dtype else torch.float32
+
+
+def _as_shared_experts(
+    parts: dict[str, LinearArguments], activation: Activation, weigher: torch.Tensor | None
+) -> SharedExperts | LinearMlp:
+    """One expert has one format, and rounds its input once for both gate and up."""
+    gate, up, down = parts.get("gate"), parts["up"], parts["down"]
+    formats = {(format_of(part.weight), part.input_format) for part in parts.values()}
+    if len(formats) > 1 or (gate is not None and gate.input_scale != up.input_scale):
+        return LinearMlp(
+            None if gate is None else gate.build(), up.build(), down.build(), activation, weigher
+        )
+    return SharedExperts(
+        gate=None if gate is None else gate.weight,
+        up=up.weight,
+        down=down.weight,
+        activation=activation,
+        weigher=weigher,
+        gate_bias=None if gate is None else gate.bias,
+        up_bias=up.bias,
+        down_bias=down.bias,
+        input_format=up.input_format,
+        input_scales=None
+        if up.input_scale is None or down.input_scale is None
+        else (up.input_scale, down.input_scale),
+    )

@@ -4,11 +4,12 @@ import os
 
 import torch
 
-from moesaic._arguments import as_name
+from moesaic._arguments import as_flag, as_name
+from moesaic._block import MoEBlock
 from moesaic._experts import token_dtype
+from moesaic._module import make_batch_invariant
 from moesaic._native import resolve_device
 from moesaic._plan import plan
-from moesaic.checkpoints.block import MoEBlock
 from moesaic.checkpoints.config import ExpertsConfig, read_config
 from moesaic.checkpoints.dense import check_dense_format
 from moesaic.checkpoints.files import Checkpoint
@@ -29,6 +30,7 @@ def load_moe(
     ep: tuple[int, int] = (0, 1),
     dense_format: str | None = None,
     revision: str | None = None,
+    batch_invariant: bool = False,
 ) -> MoEBlock:
     """Loads one expert layer of a checkpoint, quantised or not, with its router and shared experts.
 
@@ -57,6 +59,7 @@ def load_moe(
             `block.experts` holds only this rank's, and its `expert_map` takes the global ids.
         dense_format: What shared experts and latent projections are quantised to, if they are not yet.
         revision: A branch, tag or commit on the hub. Default: main.
+        batch_invariant: As for `MoE`, for the whole block.
 
     Raises:
         FileNotFoundError: The folder, the model or one of its files cannot be found.
@@ -66,6 +69,7 @@ def load_moe(
     tp, ep = as_split("tp", tp), as_split("ep", ep)
     device = resolve_device("cpu" if device is None else device)
     check_dense_format(dense_format)
+    batch_invariant = as_flag("batch_invariant", batch_invariant)
 
     checkpoint = Checkpoint(folder_or_hub_id, revision)
     config = read_config(checkpoint).of_layer(layer)
@@ -79,7 +83,10 @@ def load_moe(
     with progress_bar(f"Loading layer {layer}", reader.num_matrices) as advance:
         experts = reader.moe(format, input_format, advance)
     dense = dense_format, input_format, dtype
-    return MoEBlock(router, experts, reader.shared(*dense), reader.latent(*dense))
+    shared, latent = reader.shared(*dense), reader.latent(*dense)
+    if batch_invariant:
+        make_batch_invariant(torch.nn.ModuleList(filter(None, (experts, shared, *(latent or ())))))
+    return MoEBlock(router, experts, shared, latent)
 
 
 def check_runnable(

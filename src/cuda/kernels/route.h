@@ -2,10 +2,12 @@
 #pragma once
 
 #include "route/call.h"
+#include "route/product.h"
 
 namespace moesaic::gpu {
 
-// The call has at least one token.
+// Each is one launch, for at least one token.
+void compute_logits(const routing::Product& product, int device_idx, Stream stream);
 void route(const routing::Call& call, int device_idx, Stream stream);
 
 }  // namespace moesaic::gpu

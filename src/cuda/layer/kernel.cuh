@@ -2,6 +2,7 @@
 //
 //   experts          ids --sort--> rows, by expert
 //                    x --(quantize)--> FC1 --(quantize)--> intermediate --> FC2 --> partials --sum--> out
+//   a whole block    x --route--> ids, and as above. Shared experts are more experts, which every token takes
 //   linear           x --(quantize)--> FC1 --(sum of the parts of K)--> out
 //   expert-parallel  x --dispatch--> other ranks' experts, as above --combine--> out
 //
@@ -24,6 +25,7 @@
 #include "cuda/layer/roles/scheduler.cuh"
 #include "cuda/layer/shared_state.cuh"
 #include "cuda/layer/tasks/quantize.cuh"
+#include "cuda/layer/tasks/route.cuh"
 #include "cuda/layer/tasks/sentinels.cuh"
 #include "cuda/layer/tasks/sort.cuh"
 #include "cuda/layer/tasks/sum.cuh"
@@ -35,6 +37,15 @@ namespace moesaic::gpu {
 template <class Weights, class Policy, BlockShape kShape>
 __device__ __forceinline__ void run_tasks(const LayerParams& params, SharedState<kShape>& shared) {
   constexpr Operand kOperand = kRulesOf<Weights, Policy>.operand;
+  if constexpr (kShape.math_warps == kLogitParts) {
+    if (params.routes()) {
+      route_in_block(params, shared);
+      __syncwarp();
+      if (params.plan.sorting == Sorting::kOneToken) arrive_as_warp(shared.counted);
+      if (params.plan.sorting != Sorting::kOneToken && ptx::warp_idx() == 0)
+        prefetch_first_token(params, shared);
+    }
+  }
   if (params.plan.sorting == Sorting::kInEveryBlock) {
     count_pairs<1>(params, shared, {0, params.call.num_tokens});
     sort_in_block(params, shared, {0, params.call.num_tokens});
@@ -102,7 +113,7 @@ __global__ void __launch_bounds__(kShapeOf<Policy>.num_threads(), 1)
       if (warp_idx == kShape.scheduler_warp()) {
         schedule_tasks<Weights, Policy>(params, shared);
       } else if (warp_idx == kShape.publisher_warp()) {
-        prefetch_weights(params);
+        if (params.plan.has_routes_in_block() && !params.routes()) prefetch_first_token(params, shared);
         publish_tasks(params, shared);
       } else {
         load_tokens<Weights, Policy>(params, shared);

@@ -13,6 +13,7 @@
 #include "plan/exchange.h"
 #include "plan/launch_plan.h"
 #include "plan/task.h"
+#include "route/in_launch.h"
 
 namespace moesaic::gpu {
 
@@ -76,12 +77,16 @@ struct LayerParams {
   int* row_tile_counters;
   bool is_out_in_vectors;             // Its rows can be written 16 bytes at a time.
   std::array<SourceRows, 2> sources;  // Of each GEMM's input, if that has to be made.
-  std::array<CUtensorMap, 2> weight_maps;
+  PublishedLogits* logits;            // Null unless the launch routes for itself.
+  routing::InLaunch router;
+  std::array<std::array<CUtensorMap, 2>, 2>
+      weight_maps;  // Of each GEMM: the shared experts', and the others'.
   ExchangeSpec exchange;
   OwnBatch own;
   std::array<CUtensorMap, 2> token_maps;
 
   [[nodiscard]] constexpr bool is_expert_parallel() const { return exchange.num_ranks > 0; }
+  [[nodiscard]] constexpr bool routes() const { return logits != nullptr; }
   static constexpr int gemm_idx(TaskKind kind) { return kind == TaskKind::kFc1 ? 0 : 1; }
   [[nodiscard]] constexpr const Gemm& gemm(TaskKind kind) const { return gemms[gemm_idx(kind)]; }
 
@@ -97,7 +102,16 @@ struct LayerParams {
     return workspace<RowTarget>(plan.workspace.partials.offset);
   }
   [[nodiscard]] constexpr const std::byte* expert(int expert_idx) const {
-    return call.packed + expert_idx * spec.layout.expert_bytes;
+    return (is_shared(expert_idx) ? call.shared_packed : call.packed) +
+           row_of(expert_idx) * spec.layout.expert_bytes;
+  }
+  [[nodiscard]] constexpr bool is_shared(int expert_idx) const { return expert_idx < call.num_shared; }
+  // Within its own tensor.
+  [[nodiscard]] constexpr int row_of(int expert_idx) const {
+    return expert_idx - (is_shared(expert_idx) ? 0 : call.num_shared);
+  }
+  [[nodiscard]] constexpr const CUtensorMap& weight_map(const Task& tile) const {
+    return weight_maps[gemm_idx(tile.kind)][is_shared(tile.expert_idx) ? 0 : 1];
   }
 };
 

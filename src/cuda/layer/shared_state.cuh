@@ -10,6 +10,7 @@
 #include "cuda/layer/params.h"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/warp.cuh"
+#include "cuda/router/product.cuh"
 #include "plan/launch_plan.h"
 #include "plan/schedule.h"
 #include "plan/task.h"
@@ -57,15 +58,24 @@ template <BlockShape kShape>
 struct SharedState {
   std::array<TaskSlot, kNumTaskSlots> slots;
   std::array<StageBarriers, kMaxStages> stages;
-  ptx::Barrier counted;                             // By the math warps, once they have filled the starts.
+  ptx::Barrier counted;                             // By the math warps, once they have routed and counted.
   std::array<ExpertStart, kMaxExperts + 1> starts;  // Of the current chunk.
-  std::array<uint16_t, kMaxBlockSortPairs> token_of_row, row_of_pair;  // If sorted in every block.
-  union {                                                              // The math warps' scratch.
+  std::array<uint16_t, kMaxBlockSortPairs> token_of_row;  // These two, if the routes are in the block.
+  union {
+    std::array<uint16_t, kMaxBlockSortPairs> row_of_pair;
+    struct {  // A launch that routes for itself has few pairs.
+      std::array<uint16_t, kMaxRoutedSlots> row_of_pair;
+      std::array<float, kMaxRoutedSlots> slot_weights;
+    } routed;
+  };
+  union {  // The math warps' scratch.
     struct {
       std::array<int, kMaxExperts> tallies;
       std::array<uint32_t, kShape.math_warps> warp_totals;
       std::array<uint16_t, kMaxBlockSortPairs> pair_of_row;
+      std::array<int32_t, kMaxRoutedSlots> slot_experts;
     } routing;
+    LogitParts logit_parts;
     std::array<float4, kShape.math_threads() - kWarpLanes> split_sums;
     std::array<float2, kShape.math_threads()> maxima;
   };

@@ -42,6 +42,19 @@ class Barrier {
 template <int kId, int kNumThreads>
 struct NamedBarrier {
   static __device__ void sync() { asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kNumThreads) : "memory"); }
+  // The same, and tells whether all of them have brought true.
+  static __device__ bool all(bool is_true) {
+    uint32_t result = 0;
+    asm volatile(
+        "{ .reg .pred own, all;\n"
+        "  setp.ne.u32 own, %1, 0;\n"
+        "  bar.red.and.pred all, %2, %3, own;\n"
+        "  selp.u32 %0, 1, 0, all; }"
+        : "=r"(result)
+        : "r"(uint32_t{is_true}), "n"(kId), "n"(kNumThreads)
+        : "memory");
+    return result != 0;
+  }
 };
 
 // The same for warps that come to it from different places, which that form does not allow.

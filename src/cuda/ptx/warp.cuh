@@ -3,6 +3,7 @@
 
 #include <cuda_fp8.h>
 
+#include <array>
 #include <cstdint>
 #include <cute/arch/mma_sm80.hpp>
 #include <cute/arch/mma_sm89.hpp>
@@ -85,6 +86,20 @@ __device__ void mma(float* sums, const Fragment& a, uint32_t b_low, uint32_t b_h
                                 cute::SM80_16x8x16_F32F16F16F32_TN, cute::SM89_16x8x32_F32E4M3E4M3F32_TN>;
   Instruction::fma(sums[0], sums[1], sums[2], sums[3], a[0], a[1], a[2], a[3], b_low, b_high, sums[0],
                    sums[1], sums[2], sums[3]);
+}
+
+__device__ inline float round_to_tf32(float value) {
+  uint32_t bits = 0;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return __uint_as_float(bits);
+}
+
+// The same over 8 of K. It reads only the bits that TF32 has.
+__device__ inline void mma_tf32(float* sums, const std::array<float, 4>& a, float b_low, float b_high) {
+  cute::SM80_16x8x8_F32TF32TF32F32_TN::fma(sums[0], sums[1], sums[2], sums[3], __float_as_uint(a[0]),
+                                           __float_as_uint(a[1]), __float_as_uint(a[2]),
+                                           __float_as_uint(a[3]), __float_as_uint(b_low),
+                                           __float_as_uint(b_high), sums[0], sums[1], sums[2], sums[3]);
 }
 
 #if __CUDA_ARCH__ < 1200

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from moesaic._precision import apply_keeping_fp32, without_autocast
 from moesaic._route import route
 from moesaic.checkpoints.config import Routing
-from moesaic.checkpoints.precision import apply_keeping_fp32, without_autocast
 
 ROUTERS = ("gate", "router")
 _SELECTION_BIASES = ("e_score_correction_bias", "expert_bias", "balancing_biases")

@@ -72,7 +72,7 @@ struct StageOperands {
     AtomScales rows{};
     if constexpr (has_atom_scales(Weights::kPacking)) rows = atom_scales[atom_idx * num_strips];
     const auto add = [](float& sum, float term, float column, float row) {
-      sum = Weights::kTraits.has_atom_scales ? fmaf(term * column, row, sum) : fmaf(term, column, sum);
+      sum = Weights::kTraits.has_atom_scales ? fmaf(term, row * column, sum) : fmaf(term, column, sum);
     };
     sums += kOctets.first * kOctetSums;
 #pragma unroll

@@ -144,7 +144,7 @@ struct WideEngine {
   }
 
   static __device__ bool may_sum_all_of_k(const LayerParams& params, const TaskSlot& slot) {
-    return block_size(params.spec.input_format) == kWholeRow &&
+    return block_size(params.spec.input_format) == kWholeRow && !params.plan.is_batch_invariant &&
            !ptx::uniform(slot.scales[LayerParams::gemm_idx(slot.task.kind)].needs_second_sums);
   }
 

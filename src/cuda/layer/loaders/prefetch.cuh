@@ -1,4 +1,4 @@
-// Gives memory something to do while the block routes.
+// Gives memory something to do while the block routes and sorts.
 #pragma once
 
 #include <algorithm>
@@ -9,15 +9,33 @@
 
 namespace moesaic::gpu {
 
-// The first token's experts will be read, whatever the schedule turns out to be. Lane j takes slot j,
-// and each block asks for its own slice of the start of that expert.
-__device__ inline void prefetch_weights(const LayerParams& params) {
-  const int slot = ptx::lane_idx(), bytes = params.plan.prefetch_bytes;
-  if (params.plan.sorting != Sorting::kInEveryBlock || slot >= params.call.top_k) return;
-  const std::array id{load_id(params.call.topk_ids, id_address(params.call.topk_ids, 0, slot))};
-  const int expert_idx = experts_of(params, id)[0];
-  if (expert_idx != kNoExpert && bytes > 0)
-    ptx::prefetch_to_l2(params.expert(expert_idx) + blockIdx.x * bytes, bytes);
+// An expert's tiles all start with the first atoms of their strips, and each block asks for those of a few.
+__device__ inline void prefetch_strips_of(const LayerParams& params, int expert_idx) {
+  const GemmLayout& gemm = params.gemms[0].layout;
+  const int bytes = params.plan.prefetch_bytes, strip_bytes = gemm.num_atoms * params.spec.layout.atom.bytes;
+  if (expert_idx == kNoExpert || bytes == 0) return;
+  const std::byte* first = params.expert(expert_idx) + gemm.atoms_offset;
+  // The rows of 16-bit weights are not cut into atoms, so there it is whole strips.
+  const bool is_row_major = params.spec.layout.atom.is_row_major;
+#pragma unroll 1
+  for (int strip = blockIdx.x; strip < gemm.num_strips; strip += params.plan.num_blocks)
+    ptx::prefetch_to_l2(first + int64_t{strip} * (is_row_major ? bytes : strip_bytes), bytes);
+}
+
+// The first token's experts will be read, whatever the schedule turns out to be. Lane j takes slot j.
+template <BlockShape kShape>
+__device__ void prefetch_first_token(const LayerParams& params, const SharedState<kShape>& shared) {
+  const int expert_idx = first_tokens_expert(params, shared);
+  if (!params.is_shared(expert_idx)) prefetch_strips_of(params, expert_idx);
+}
+
+// These need no routing, so they can come while the logits go round.
+__device__ inline void prefetch_shared_experts(const LayerParams& params) {
+  constexpr int64_t kMostBytes = 8'000'000;
+  const auto bytes =
+      static_cast<int>(std::min(params.call.num_shared * params.spec.layout.expert_bytes, kMostBytes));
+  const int own_bytes = quotient(bytes / kLineBytes, params.plan.num_blocks) * kLineBytes;
+  if (own_bytes > 0) ptx::prefetch_to_l2(params.call.shared_packed + blockIdx.x * own_bytes, own_bytes);
 }
 
 }  // namespace moesaic::gpu

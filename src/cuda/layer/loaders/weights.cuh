@@ -29,9 +29,9 @@ __device__ bool copy_as_boxes(const LayerParams& params, const Task& task, const
 #pragma unroll 1
   for (int atom = 0; atom < copy.atoms.count; atom += atoms) {
     const int3 place{(copy.atoms.first + atom) * (kRules.atom_bytes / kStripMapElementBytes), task.span.first,
-                     task.expert_idx};
-    ptx::copy_box(copy.to + atom * strips * kRules.atom_bytes, params.weight_maps[gemm_idx], place,
-                  copy.landed, copy.policy);
+                     params.row_of(task.expert_idx)};
+    ptx::copy_box(copy.to + atom * strips * kRules.atom_bytes, params.weight_map(task), place, copy.landed,
+                  copy.policy);
   }
   return true;
 }
@@ -84,9 +84,9 @@ __device__ void copy_atom_scales(const LayerParams& params, const Task& task, co
 
 template <TileRules kRules>
 __device__ void copy_row_major(const LayerParams& params, const Task& task, const StageCopy& copy) {
-  const CUtensorMap& map = params.weight_maps[LayerParams::gemm_idx(task.kind)];
+  const CUtensorMap& map = params.weight_map(task);
   std::byte* to = copy.to;
-  int3 place{copy.atoms.first * kAtomK, task.span.first * kStripRows, task.expert_idx};
+  int3 place{copy.atoms.first * kAtomK, task.span.first * kStripRows, params.row_of(task.expert_idx)};
 #pragma unroll 8
   for (int boxes_left = copy.atoms.count * task.span.count / kRules.strip_multiple; boxes_left > 0;
        --boxes_left) {
@@ -106,7 +106,7 @@ __device__ void prefetch_strips(const LayerParams& params, const Task& task) {
       quotient(params.plan.prefetch_bytes, task.span.count * kRules.atom_bytes) + 1, task.atoms.count);
   if (lane == 0 &&
       (std::bool_constant<is_row_major(kRules.packing)>() || params.plan.weight_boxes[0].strips > 0))
-    ptx::prefetch_map(params.weight_maps[0]);
+    ptx::prefetch_map(params.weight_map(task));
   if constexpr (is_row_major(kRules.packing)) {
     const int first_k = task.atoms.first * kAtomK,
               end_row = std::min(task.span.end() * kStripRows, gemm.num_rows);

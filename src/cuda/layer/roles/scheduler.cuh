@@ -4,6 +4,7 @@
 #include <cuda/atomic>
 
 #include "cuda/layer/engines/engine.cuh"
+#include "cuda/layer/roles/one_token.cuh"
 #include "cuda/layer/shared_state.cuh"
 #include "cuda/layer/tasks/sort.cuh"
 #include "plan/schedule.h"
@@ -75,13 +76,17 @@ class Claim {
 
 template <BlockShape kShape>
 __device__ CountedChunk wait_for_count(const LayerParams& params, SharedState<kShape>& shared, Span tokens,
-                                       uint32_t parity) {
+                                       uint32_t parity, OneToken& one_token) {
   CountedChunk chunk{
       .tokens = tokens,
       .is_last = tokens.end() == shared.num_tokens(params),
       .num_rows = tokens.count,
       .num_row_tiles = quotient(tokens.count + params.plan.row_tile_tokens - 1, params.plan.row_tile_tokens)};
   if (params.plan.sorting == Sorting::kNone) return chunk;
+  if (params.plan.sorting == Sorting::kOneToken) {
+    chunk.num_rows = chunk.num_row_tiles = one_token.num_rows(params, shared);
+    return chunk;
+  }
   shared.counted.wait(parity);
   chunk.num_rows = shared.starts[kMaxExperts].row, chunk.num_row_tiles = shared.starts[kMaxExperts].row_tile;
   return chunk;
@@ -92,18 +97,24 @@ __device__ void schedule_tasks(const LayerParams& params, SharedState<kShape>& s
   Cursor queue, ring;
   Claim claim(params);
   ScheduleStart start;
+  OneToken one_token;
+  const bool has_one_token = params.plan.sorting == Sorting::kOneToken;
 #pragma unroll 1
   for (int first_token = 0, parity = 0;; first_token += params.plan.chunk_tokens, parity ^= 1) {
     const Span tokens = chunk_from(first_token, shared.num_tokens(params), params.plan);
-    const Schedule<kRulesOf<Weights, Policy>> schedule(params.spec.layout, params.plan,
-                                                       wait_for_count(params, shared, tokens, parity), start);
+    const Schedule<kRulesOf<Weights, Policy>> schedule(
+        params.spec.layout, params.plan, wait_for_count(params, shared, tokens, parity, one_token), start);
     // While weights stream, a trip to L2 takes ten times as long, so sort tasks get to finish first.
     bool awaits_sorting = params.plan.sorting == Sorting::kByTasks;
     bool follows_tile = true;
 #pragma unroll 1
     for (bool is_over = false; !is_over; queue.advance(kNumTaskSlots)) {
-      const Task task =
-          schedule.task(claim.task_idx(), [&](int row_tile) { return expert_of_row_tile(shared, row_tile); });
+      Task task = schedule.task(claim.task_idx(), [&](int row_tile) {
+        return has_one_token ? ExpertRoutes{0, {row_tile, 1}, {row_tile, 1}}
+                             : expert_of_row_tile(shared, row_tile);
+      });
+      if (has_one_token)
+        one_token.wait(params, shared), task.expert_idx = one_token.expert_of(task.row_tile_idx);
       TaskSlot& slot = shared.slots[queue.idx()];
       slot.vacant.wait(queue.previous_parity());
       if (ptx::lane_idx() == 0) slot.task = task;

@@ -27,8 +27,7 @@ struct Routes {
 
 template <BlockShape kShape>
 __device__ Routes routes_of(const LayerParams& params, SharedState<kShape>& shared) {
-  if (params.plan.sorting == Sorting::kInEveryBlock)
-    return {shared.token_of_row.data(), shared.row_of_pair.data()};
+  if (params.plan.has_routes_in_block()) return {shared.token_of_row.data(), shared.row_of_pair.data()};
   return {params.workspace<uint16_t>(params.plan.workspace.token_of_row),
           params.workspace<uint16_t>(params.plan.workspace.row_of_pair)};
 }
@@ -70,10 +69,36 @@ __device__ std::array<int, kCount> experts_of(const LayerParams& params,
   return experts;
 }
 
+// Of a launch that has been given no ids: it has routed for itself, or all its experts are shared.
+template <BlockShape kShape>
+__device__ uint32_t own_id(const LayerParams& params, const SharedState<kShape>& shared, int token,
+                           int slot) {
+  return params.routes() ? shared.routing.slot_experts[token * params.router.call.slots.width + slot] : slot;
+}
+
+// Lane j gets that of the first token's slot j.
+template <BlockShape kShape>
+__device__ int first_tokens_expert(const LayerParams& params, const SharedState<kShape>& shared) {
+  const StridedMatrix& ids = params.call.topk_ids;
+  const int slot = ptx::lane_idx();
+  if (slot >= params.call.top_k) return kNoExpert;
+  if (ids.data == nullptr) return static_cast<int>(own_id(params, shared, 0, slot));
+  return experts_of(params, std::array{load_id(ids, id_address(ids, 0, slot))})[0];
+}
+
+// Of any slot, and of the one after a token's last if the shared experts' results are given.
+template <BlockShape kShape>
+__device__ float weight_of(const LayerParams& params, const SharedState<kShape>& shared, int token,
+                           int slot) {
+  if (params.routes()) return shared.routed.slot_weights[token * params.router.call.slots.width + slot];
+  return params.call.topk_weights.data != nullptr ? load_float(params.call.topk_weights, token, slot) : 1;
+}
+
 // Visits this thread's pairs, with kBatch loads in flight. A thread keeps to one slot, so it divides
 // only once.
-template <BlockShape kShape, int kBatch, class Visitor>
-__device__ void for_each_pair(const LayerParams& params, Span chunk, Visitor visit) {
+template <int kBatch, class Visitor, BlockShape kShape>
+__device__ void for_each_pair(const LayerParams& params, const SharedState<kShape>& shared, Span chunk,
+                              Visitor visit) {
   const StridedMatrix& ids = params.call.topk_ids;
   const int top_k = params.call.top_k, thread_idx = ptx::thread_idx();
   const int token_step = quotient(kShape.math_threads(), top_k), first_token = quotient(thread_idx, top_k);
@@ -92,8 +117,11 @@ __device__ void for_each_pair(const LayerParams& params, Span chunk, Visitor vis
     const uint32_t* address = id_address(ids, chunk.first + token, slot);
     std::array<uint2, kBatch> loaded;
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i, address += word_step)
-      loaded[i] = ptx::load_words_if(has(i), id_words(ids) == 2, address);
+    for (int i = 0; i < kBatch; ++i, address += word_step) {
+      loaded[i] = ptx::load_words_if(has(i) && ids.data != nullptr, id_words(ids) == 2, address);
+      if (has(i) && ids.data == nullptr)
+        loaded[i].x = kBatch == 1 ? own_id(params, shared, token, slot) : slot;
+    }
     const std::array<int, kBatch> experts = experts_of(params, loaded);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -133,8 +161,9 @@ __device__ void count_pairs(const LayerParams& params, SharedState<kShape>& shar
 #pragma unroll
   for (int i = 0; i < kThreadExperts; ++i) tallies[first_expert + i] = 0;
   MathBarrier<kShape>::sync();
-  for_each_pair<kShape, kBatch>(
-      params, chunk, [&](Pair pair) { ptx::count_if(pair.expert != kNoExpert, &tallies[0] + pair.expert); });
+  for_each_pair<kBatch>(params, shared, chunk, [&](Pair pair) {
+    ptx::count_if(pair.expert != kNoExpert, &tallies[0] + pair.expert);
+  });
   MathBarrier<kShape>::sync();
 
   const int tile_tokens = params.plan.row_tile_tokens;
@@ -185,13 +214,13 @@ __device__ ExpertRoutes expert_of_row_tile(const SharedState<kShape>& shared, in
 // order of their pairs, whatever the order of the atomics.
 template <BlockShape kShape>
 __device__ void sort_in_block(const LayerParams& params, SharedState<kShape>& shared, Span chunk) {
-  auto& [tallies, warp_totals, pair_of_row] = shared.routing;
-  for_each_pair<kShape, 1>(params, chunk, [&](Pair pair) {
+  auto& [tallies, warp_totals, pair_of_row, slot_experts] = shared.routing;
+  for_each_pair<1>(params, shared, chunk, [&](Pair pair) {
     if (pair.expert == kNoExpert) return;
     pair_of_row[shared.starts[pair.expert].row + atomicSub(&tallies[pair.expert], 1) - 1] = pair.idx;
   });
   MathBarrier<kShape>::sync();
-  for_each_pair<kShape, 1>(params, chunk, [&](Pair pair) {
+  for_each_pair<1>(params, shared, chunk, [&](Pair pair) {
     if (!pair.exists) return;
     int row = kNoRow;
     if (pair.expert != kNoExpert) {
@@ -228,7 +257,7 @@ __device__ void sort(const LayerParams& params, SharedState<kShape>& shared, Spa
   // Few of a warp's lanes find a pair at once, so they only note it, in the place of its token.
   const Span rows{shared.starts[experts.first].row,
                   shared.starts[experts.end()].row - shared.starts[experts.first].row};
-  for_each_pair<kShape, kLongBatch<kShape>>(params, chunk, [&](Pair pair) {
+  for_each_pair<kLongBatch<kShape>>(params, shared, chunk, [&](Pair pair) {
     // The first task takes those of no expert too.
     const int first = experts.first == 0 ? kNoExpert : experts.first;
     if (static_cast<unsigned>(pair.expert - first) >= experts.end() - first) return;

@@ -24,6 +24,7 @@ struct SumItem {
   int token, column;
   int row;
   float weight;
+  float shared_weight = 0;  // If the shared experts' results are given.
 };
 
 template <BlockShape kShape>
@@ -33,9 +34,15 @@ __device__ SumItem look_up(const LayerParams& params, SharedState<kShape>& share
       params.is_expert_parallel() ? int{kBatchColumns} : sum_segments(kShape.math_warps) * kSegmentColumns;
   const int token = quotient(item_idx, params.plan.row_items.sum);
   const int column = (item_idx - token * params.plan.row_items.sum) * item_columns + lane * kLaneColumns;
-  if (lane >= top_k || params.spec.layout.is_linear()) return {token, column, kNoRow, 0};
-  return {token, column, routes_of(params, shared).row_of_pair[token * top_k + lane],
-          load_float(params.call.topk_weights, chunk.first + token, lane)};
+  SumItem item{token, column, kNoRow, 0};
+  if (params.spec.layout.is_linear()) return item;
+  if (lane < top_k) {
+    item.row = routes_of(params, shared).row_of_pair[token * top_k + lane];
+    item.weight = weight_of(params, shared, chunk.first + token, lane);
+  }
+  if (params.call.shared_results.data != nullptr)
+    item.shared_weight = weight_of(params, shared, chunk.first + token, top_k);
+  return item;
 }
 
 __device__ inline void add_weighted(LaneColumns& sums, float weight, const LaneColumns& terms) {
@@ -44,12 +51,23 @@ __device__ inline void add_weighted(LaneColumns& sums, float weight, const LaneC
 }
 
 template <int kSegments>
-__device__ std::array<LaneColumns, kSegments> add_slots(const LayerParams& params, const SumItem& item) {
-  constexpr int kBatch = 10;  // Rows in flight: one trip to memory for a top-k up to this.
+__device__ std::array<LaneColumns, kSegments> add_slots(const LayerParams& params, Span chunk,
+                                                        const SumItem& item) {
+  // Rows in flight: one trip to memory for a top-k up to this, shared experts included.
+  constexpr int kBatch = kSegments == 1 ? 12 : 10;
   const int top_k = params.call.top_k, columns_left = params.spec.layout.hidden - item.column;
   const Rows partials{params.gemms[1].output.rows.data + 2 * item.column,
                       params.gemms[1].output.rows.row_bytes};
   std::array<LaneColumns, kSegments> sums{};
+  if (const StridedMatrix& given = params.call.shared_results; given.data != nullptr) {
+    const auto* row =
+        reinterpret_cast<const uint4*>(&given.at<uint16_t>(chunk.first + item.token, 0) + item.column);
+#pragma unroll
+    for (int j = 0; j < kSegments; ++j) {
+      if (j * kSegmentColumns < columns_left)
+        add_weighted(sums[j], item.shared_weight, widen_columns(row[j * kWarpLanes], false));
+    }
+  }
 #pragma unroll 1
   for (int first_slot = 0; first_slot < top_k; first_slot += kBatch) {
     std::array<uint4, std::size_t{kBatch} * kSegments> batch{};
@@ -153,7 +171,7 @@ __device__ void sum(const LayerParams& params, SharedState<kShape>& shared, cons
       continue;
     }
     const auto sums = params.spec.layout.is_linear() ? add_k_parts<kSegments>(params, item)
-                                                     : add_slots<kSegments>(params, item);
+                                                     : add_slots<kSegments>(params, chunk, item);
 #pragma unroll
     for (int j = 0; j < kSegments; ++j)
       store_output(params, chunk.first + item.token, item.column + j * kSegmentColumns, sums[j]);

@@ -9,15 +9,20 @@ import torch
 Conversion = Callable[[torch.Tensor], torch.Tensor]
 
 
-def apply_keeping_fp32(module: torch.nn.Module, convert: Conversion, recurse: bool = True) -> Any:
-    """In place of `Module._apply`, which every move and conversion goes through. FP32 tensors only move."""
+def keeping_fp32(convert: Conversion) -> Conversion:
+    """Under it, FP32 tensors only move."""
 
     def keeping(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.dtype == torch.float32 and (target := convert(tensor.new_empty(0))).dtype != tensor.dtype:
             return tensor.to(target.device)
         return convert(tensor)
 
-    return torch.nn.Module._apply(module, keeping, recurse)
+    return keeping
+
+
+def apply_keeping_fp32(module: torch.nn.Module, convert: Conversion, recurse: bool = True) -> Any:
+    """In place of `Module._apply`, which every move and conversion goes through."""
+    return torch.nn.Module._apply(module, keeping_fp32(convert), recurse)
 
 
 class KeepsFp32(torch.nn.Module):
