@@ -7,7 +7,7 @@ import torch
 from moesaic._reference import relative_l2
 from moesaic.bench.formats import Formats
 from moesaic.bench.shapes import EXPERTS, LINEARS, Shape
-from moesaic.bench.workload import Call, Workload
+from moesaic.bench.workload import Call, Checkable
 
 # Relative L2.
 _MAX_ERRORS = {EXPERTS: 6e-3, LINEARS: 3e-3}
@@ -34,7 +34,7 @@ def peer_error_limit(formats: Formats) -> float:
 class Sample:
     """A few tokens, spread evenly from the first of the first call to the last of the last."""
 
-    def __init__(self, workload: Workload, calls: list[Call]) -> None:
+    def __init__(self, workload: Checkable, calls: list[Call]) -> None:
         num_tokens = len(calls[0].x)
         steps = range(_NUM_SAMPLES)
         self.places = sorted({(_spread(step, len(calls)), _spread(step, num_tokens)) for step in steps})

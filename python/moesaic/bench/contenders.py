@@ -1,6 +1,7 @@
 """What is timed: our layer, and its peers in torch on the same weights, decoded."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -46,15 +47,21 @@ class Ours:
         return copies
 
     def run(self, weights: list[torch.Tensor], call: Call, out: torch.Tensor) -> None:
-        self._point_at(weights)
-        try:
+        with pointed_at(self._parameters, weights):
             self._layer(call.x, *call.routing, out=out, workspace=self._workspace)
-        finally:
-            self._point_at(self._own_weights)
 
-    def _point_at(self, weights: list[torch.Tensor]) -> None:
-        for parameter, tensor in zip(self._parameters, weights, strict=True):
-            parameter.data = tensor
+
+@contextmanager
+def pointed_at(tensors: Sequence[torch.Tensor], copies: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Gives a module's tensors the memory of their copies, for a while."""
+    originals = [tensor.data for tensor in tensors]
+    for tensor, copy in zip(tensors, copies, strict=True):
+        tensor.data = copy
+    try:
+        yield
+    finally:
+        for tensor, original in zip(tensors, originals, strict=True):
+            tensor.data = original
 
 
 @dataclass(frozen=True)

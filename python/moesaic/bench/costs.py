@@ -6,19 +6,19 @@ import time
 import torch
 
 from moesaic.bench.timing import Launch
-from moesaic.bench.workload import Call, Workload
+from moesaic.bench.workload import Call
 
 _BURSTS = 5
 
 
-def host_us(workload: Workload, calls: list[Call]) -> float | None:
+def host_us(layer: torch.nn.Module, calls: list[Call]) -> float | None:
     """An eager call as a model makes it, with no `out` and no workspace, until it returns.
 
     A burst is far shorter than the driver's queue, so the host never waits for the GPU.
     """
-    if workload.device.type == "cpu":
+    if (device := calls[0].x.device).type == "cpu":
         return None
-    layer, arguments = workload.layer, [(call.x, *call.routing) for call in calls[:64]]
+    arguments = [(call.x, *call.routing) for call in calls[:64]]
     seconds = []
     for _ in range(1 + _BURSTS):  # The first grows the workspace.
         layer(*arguments[0])  # The first launch after a wait is slow, and a model's calls follow no wait.
@@ -26,7 +26,7 @@ def host_us(workload: Workload, calls: list[Call]) -> float | None:
         for each in arguments:
             layer(*each)
         seconds.append(time.perf_counter() - start)
-        torch.cuda.synchronize(workload.device)
+        torch.cuda.synchronize(device)
     return 1e6 * statistics.median(seconds[1:]) / len(arguments)
 
 

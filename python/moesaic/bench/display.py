@@ -13,11 +13,11 @@ from rich.text import Text
 from moesaic._plan import Plan
 from moesaic.bench.cliffs import DROP, Cliff, find_cliffs
 from moesaic.bench.peers import find_peer
-from moesaic.bench.report import Group, PeerTime, Report, recorded_us
-from moesaic.bench.results import Cell, Result, Skipped
+from moesaic.bench.report import Group, PeerTime, Report, block_part_us, recorded_us
+from moesaic.bench.results import BlockFigures, Cell, Measurement, Result, Skipped
 from moesaic.bench.rotation import COLD_BYTES
 from moesaic.bench.routing import SKEWED
-from moesaic.bench.shapes import EXPERTS, LINEARS
+from moesaic.bench.shapes import BLOCKS, EXPERTS, LINEARS, BlockShape
 from moesaic.bench.startup import Startup
 
 # What the peer that is run is called, and what it is.
@@ -26,6 +26,10 @@ _TORCH_PEERS = {
     ("cpu", LINEARS): ("torch", "one product, the faster of BF16 and FP32"),
     ("cuda", EXPERTS): ("torch", "torch._grouped_mm in BF16"),
     ("cuda", LINEARS): ("cuBLAS", "torch.mm in BF16"),
+}
+_BESIDE_A_BLOCK = {
+    "routed": "the routed experts alone, given their ids and weights",
+    "parts": "a product, route, the routed experts, any shared ones, their gate and the addition, one by one",
 }
 
 
@@ -38,11 +42,13 @@ def print_run(console: Console, report: Report, why_no_gpu: str | None) -> None:
     facts = {
         "Device": report.device_name,
         "No GPU": why_no_gpu,
-        "Layer": f"{shape}, in {cell.formats}",
+        "Layer": f"{shape}, in {_describe_formats(report, [cell])}",
         "Batch": count_text(cell.num_tokens, "token")
-        + (f", top-{shape.top_k}" if shape.kind == EXPERTS else ""),
+        + (f", top-{shape.top_k}" if shape.kind != LINEARS else ""),
         "Plan": _describe_plan(result.plan),
+        "Block": result.block and _describe_launches(result.block, report),
         "Time": f"{time_text(timing.median_us)} a call ({spread})",
+        **({} if result.block is None else _beside_facts(result.block)),
         "Floor": f"{time_text(floor.us)} to {work}: {result.floor_share:.0%} of our time",
         "Error": f"{result.ours.error:.1e} relative L2 against FP64, {verdict}",
         "Note": " ".join(_warnings(result)),
@@ -52,15 +58,38 @@ def print_run(console: Console, report: Report, why_no_gpu: str | None) -> None:
             console.print(Text.assemble((f"{label:8}", "bold"), fact))
 
 
+def _describe_formats(report: Report, cells: list[Cell]) -> str:
+    """Of cells that were asked for together."""
+    formats = cells[0].formats
+    shared = {cell.shape.shared_format for cell in cells if isinstance(cell.shape, BlockShape)}
+    parts = [f"shared experts in {each}" for each in shared - {None, formats.option}]
+    return ", ".join([str(formats), *parts, *["batch-invariant"] * report.batch_invariant])
+
+
+def _describe_launches(block: BlockFigures, report: Report) -> str | None:
+    if report.device.type == "cpu":
+        return None
+    return f"{block.num_launches} launches. {block.why_apart}" if block.why_apart else "1 launch"
+
+
+def _beside_facts(block: BlockFigures) -> dict[str, str]:
+    return {
+        name.capitalize(): f"{time_text(each.timing.median_us)} for {_BESIDE_A_BLOCK[name]}"
+        for name, each in block.beside.items()
+        if isinstance(each, Measurement)
+    }
+
+
 def print_bench(console: Console, report: Report, why_no_gpu: str | None) -> None:
     console.print(report.device_name, style="bold")
     if why_no_gpu:
         console.print(f"No GPU: {why_no_gpu}")
     for group in report.groups:
-        torch_peer = _TORCH_PEERS[report.device.type, group.kind]
         routing = ", skewed routing" if group.routing == SKEWED else ""
-        console.print(f"\n{group.kind.capitalize()} in {group.formats}{routing}", style="bold")
-        peers = _peers(group, torch_peer)
+        console.print(
+            f"\n{group.kind.capitalize()} in {_describe_formats(report, group.cells)}{routing}", style="bold"
+        )
+        peers = _peers(group, report.device.type)
         _print_whole(console, _table(group, peers, with_costs=report.device.type == "cuda"))
         for line in _footnotes(group, peers):
             console.print(line)
@@ -82,9 +111,15 @@ class _Peer(NamedTuple):
     time_us: PeerTime
 
 
-def _peers(group: Group, torch_peer: tuple[str, str]) -> list[_Peer]:
+def _peers(group: Group, device_type: str) -> list[_Peer]:
     """Those that have a time beside one of ours."""
-    label, what = torch_peer
+    if group.kind == BLOCKS:
+        peers = [
+            _Peer(name, "us", f"{name} is {what}.", partial(block_part_us, name))
+            for name, what in _BESIDE_A_BLOCK.items()
+        ]
+        return [peer for peer in peers if group.speedups(peer.time_us)]
+    label, what = _TORCH_PEERS[device_type, group.kind]
     peers = [_library_peer(name, time_us) for name, time_us in group.library_peers.items()]
     peers.append(_Peer(label, "us", f"{label} is {what}, in this run.", group.torch_us))
     for recording in group.recordings:
@@ -128,6 +163,7 @@ def _startup_table(startups: list[Startup]) -> Table:
 def _table(group: Group, peers: list[_Peer], *, with_costs: bool) -> Table:
     headings = ["tokens", "ours\nus", "floor /\nours", "error"]
     headings += ["host\nus", "peak\nMB"] if with_costs else []
+    headings += ["launches"] if with_costs and group.kind == BLOCKS else []
     for peer in peers:
         label = peer.label.replace(" ", "\n")
         headings += [f"{label}\n{peer.unit}", f"{label}\n/ ours"]
@@ -147,6 +183,7 @@ def _figures(cell: Cell, peers: list[_Peer], with_costs: bool) -> list[str]:
     if with_costs:
         peak_mb = None if result.ours.peak_bytes is None else result.ours.peak_bytes / 1e6
         figures += ["-" if cost is None else f"{cost:.1f}" for cost in (result.host_us, peak_mb)]
+        figures += [] if result.block is None else [str(result.block.num_launches)]
     for peer in peers:
         peer_us = peer.time_us(cell)
         figures += ["-", "-"] if peer_us is None else [f"{peer_us:.1f}", f"{result.speedup(peer_us):.2f}"]
@@ -187,7 +224,7 @@ def _describe_cliff(cliff: Cliff) -> str:
 def _warnings(result: Result) -> Iterator[str]:
     if result.ours.cold_bytes < COLD_BYTES:
         yield "The layer is so small that its weights may have stayed in cache."
-    for name, peer in result.peers.items():
+    for name, peer in (result.peers if result.block is None else result.block.beside).items():
         if isinstance(peer, Skipped):
             yield f"{name} is left out. {peer.reason}"
         else:

@@ -1,13 +1,16 @@
 """The time that no layer can beat: that of reading its bytes or of doing its arithmetic, if longer."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 
 from moesaic import _native
 from moesaic._config import dtype_name
+from moesaic.bench.formats import Formats
 from moesaic.bench.memory import require_memory
 from moesaic.bench.rotation import Rotation
 from moesaic.bench.timing import Launch, time_launches
@@ -23,7 +26,7 @@ class Floor:
     read_us: float
     flops: int
     compute_us: float
-    operand_type: str  # Whose rate `compute_us` is at.
+    operand_type: str  # Whose rate `compute_us` is at. In a block, each part is at its own.
 
     @property
     def us(self) -> float:
@@ -34,23 +37,35 @@ class Floor:
         return "memory" if self.read_us >= self.compute_us else "compute"
 
 
-def measure_floor(workload: Workload, rotation: Rotation) -> Floor:
+class Dense(NamedTuple):
+    """Weights that every token meets: a block's router, its shared experts, or their gate."""
+
+    num_bytes: int
+    num_weights: int
+    formats: Formats
+
+
+def measure_floor(workload: Workload, rotation: Rotation, dense: Sequence[Dense] = ()) -> Floor:
     """A call must touch the experts that it hits, the tokens that choose them, and its output."""
     shape, device, x = workload.shape, workload.device, rotation.calls[0].x
     num_read, num_pairs = zip(*(_local_work(call, shape.top_k) for call in rotation.calls), strict=True)
     call_bytes = [
         len(experts) * rotation.expert_bytes
+        + sum(part.num_bytes for part in dense)
         + (num_rows * shape.in_features + len(x) * shape.out_features) * x.itemsize
         for experts, num_rows in zip(rotation.experts_hit, num_read, strict=True)
     ]
-    flops = 2 * shape.expert_weights * sum(num_pairs) // len(num_pairs)
-    dtype = workload.formats.operand_dtype(device)
+    work = [(2 * shape.expert_weights * sum(num_pairs) // len(num_pairs), workload.formats)]
+    work += [(2 * part.num_weights * len(x), part.formats) for part in dense]
+    seconds = [
+        flops / matmul_flops_per_second(device, formats.operand_dtype(device)) for flops, formats in work
+    ]
     return Floor(
         read_bytes=sum(call_bytes) / len(call_bytes),
         read_us=_time_reads(call_bytes, rotation.num_copies, device),
-        flops=flops,
-        compute_us=1e6 * flops / matmul_flops_per_second(device, dtype),
-        operand_type=dtype_name(dtype),
+        flops=sum(flops for flops, _ in work),
+        compute_us=1e6 * sum(seconds),
+        operand_type=dtype_name(workload.formats.operand_dtype(device)),
     )
 
 

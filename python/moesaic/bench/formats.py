@@ -40,6 +40,11 @@ class Formats(NamedTuple):
         return token_dtype(self.weights)
 
     @property
+    def plain(self) -> "Formats":
+        """Of 16-bit weights that take the same tokens."""
+        return Formats(PLAIN_FORMATS[self.dtype])
+
+    @property
     def has_stored_scales(self) -> bool:
         return self.inputs in STORED_SCALE_FORMATS
 

@@ -1,12 +1,15 @@
 """The layers of a checkpoint, to be measured: one with its weights, or the shapes and formats of all."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 import torch
 
-from moesaic._experts import ExpertWeights
+from moesaic._experts import ExpertWeights, stack_experts
 from moesaic._linear import Linear
+from moesaic._module import make_batch_invariant
 from moesaic._moe import MoE
+from moesaic.bench.blocks import BlockWorkload, shared_formats
 from moesaic.bench.formats import Formats
 from moesaic.bench.formulas import Epilogue
 from moesaic.bench.shapes import ExpertShape, LinearShape, Shape, UngatedShape
@@ -31,15 +34,61 @@ from moesaic.integrations.transformers._outline import expert_readers, find_laye
 
 
 def checkpoint_workload(
-    model: str, layer: int | None, formats: Formats, device: torch.device, engine: str | None = None
+    model: str,
+    layer: int | None,
+    formats: Formats,
+    device: torch.device,
+    engine: str | None = None,
+    batch_invariant: bool = False,
 ) -> Workload:
     """A layer's experts, by default the first. In a model without any, a layer's largest linear one."""
     checkpoint = Checkpoint(model)
     readers = {reader.layer: reader for reader in find_experts(checkpoint, device, expert_readers)}
+    workload: Workload
+    if readers:
+        layer = _choose_layer(layer, readers, "experts")
+        workload = _expert_workload(f"{model}, layer {layer}", readers[layer], formats, device, engine)
+    else:
+        workload = _linear_workload(checkpoint, layer, formats, device, engine)
+    if batch_invariant:
+        make_batch_invariant(workload.layer)
+    return workload
+
+
+def checkpoint_block(
+    model: str,
+    layer: int | None,
+    formats: Formats,
+    shared_format: str | None,
+    device: torch.device,
+    engine: str | None,
+    batch_invariant: bool,
+) -> BlockWorkload:
+    """A layer's whole block, by default the first's."""
+    readers = {reader.layer: reader for reader in find_experts(Checkpoint(model), device, expert_readers)}
     if not readers:
-        return _linear_workload(checkpoint, layer, formats, device, engine)
+        raise ValueError(f"{model} has no experts, and so no block. Leave --block out.")
     layer = _choose_layer(layer, readers, "experts")
-    return _expert_workload(f"{model}, layer {layer}", readers[layer], formats, device, engine)
+    name, reader = f"{model}, layer {layer}", readers[layer]
+    if not isinstance(reader, LayerReader):
+        raise ValueError(
+            f"load_moe does not know the block of {name}. Leave --block out to time its experts."
+        )
+    if reader.config.latent is not None or layer in reader.config.hash_layers:
+        raise ValueError(
+            f"The block of {name} has latent experts or looks them up by token, so it always runs in parts. "
+            "Leave --block out to time its experts."
+        )
+    if shared_format is not None and not reader.config.shared_intermediate:
+        raise ValueError(
+            f"--shared-format is {shared_format}, but {name} has no shared experts. Leave it out."
+        )
+    shared = _shared_workload(name, reader, shared_formats(shared_format, formats), device)
+    routed = _expert_workload(name, reader, formats, device, engine)
+    for part in filter(None, (routed, shared)) if batch_invariant else ():
+        make_batch_invariant(part.layer)
+    assert routed.router is not None
+    return BlockWorkload.of(routed, routed.router, shared, reader.weigher(formats.dtype) if shared else None)
 
 
 def model_layers(model: str, conversions: list[Formats], gpu: str) -> list[tuple[Shape, Formats]]:
@@ -91,6 +140,31 @@ def _expert_workload(
     epilogue = Epilogue(reader.config.activation, **reader.biases(formats.weights))
     moe = MoE(**moe_arguments(weights, epilogue), input_format=formats.inputs, engine=engine)
     return ExpertWorkload(shape, formats, weights, moe, router=router, epilogue=epilogue)
+
+
+def _shared_workload(
+    name: str, reader: LayerReader, formats: Formats, device: torch.device
+) -> ExpertWorkload | None:
+    if not (stored := reader.stored_shared()):
+        return None
+    config = reader.config
+    shape = _expert_shape(config, f"the shared experts of {name}")
+    _check(
+        shape := replace(shape, intermediate=config.shared_intermediate, num_experts=1, top_k=1),
+        formats,
+        device,
+    )
+    matrices = {
+        role: stack_experts([convert(each.place, each.weights, formats.weights, device)])
+        for role, each in stored.items()
+    }
+    weights = ExpertWeights(**{"gate": matrices["up"]} | matrices)
+    biases = {
+        f"{role}_bias": each.bias[None].to(device) for role, each in stored.items() if each.bias is not None
+    }
+    epilogue = Epilogue(config.activation, **biases)
+    moe = MoE(**moe_arguments(weights, epilogue), input_format=formats.inputs)
+    return ExpertWorkload(shape, formats, weights, moe, epilogue=epilogue)
 
 
 def _linear_workload(

@@ -16,12 +16,13 @@ from moesaic.bench.peers import GEMMS_SUFFIX, PEERS
 from moesaic.bench.recorded import recorded_labels
 from moesaic.bench.report import JSON_VERSION
 from moesaic.bench.routing import SKEWED
-from moesaic.bench.shapes import EXPERTS
+from moesaic.bench.shapes import BLOCKS, EXPERTS, LINEARS
 
 SUFFIXES = (".png", ".svg", ".pdf")
 # matplotlib names itself at the start of a PNG or an SVG, and opens a PDF with a comment of its own.
 _PICTURE = FileKind("a plot", rb"(\x89PNG|<\?xml).{,1000}Matplotlib|%PDF-1.4\n%\xac\xdc \xab\xba")
 _MAX_COLUMNS = 4
+_TITLES = {EXPERTS: "Expert layers", LINEARS: "Linear layers", BLOCKS: "Blocks"}
 _OURS, _FLOOR = "moesaic", "Floor"
 # Okabe and Ito's colours, which stay apart for the colour-blind.
 _OUR_COLOUR, _PEER_COLOURS = "#0072b2", ("#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -43,6 +44,12 @@ class Series:
     label: str
     source: str  # Those of one source share a colour.
     style: str = "run"  # Or gemms, recorded or torch.
+
+
+_BESIDE_A_BLOCK = {
+    "routed": Series("Routed experts alone", "routed", "gemms"),
+    "parts": Series("Parts launched apart", "parts"),
+}
 
 
 @dataclass
@@ -88,8 +95,12 @@ def read_report(document: dict[str, Any]) -> tuple[str, Groups]:
         if "skipped" in cell:
             continue
         # The first reports had only experts, and no input formats.
-        layers = "Expert layers" if cell.get("kind", EXPERTS) == EXPERTS else "Linear layers"
-        title = f"{layers} in {Formats(cell['format'], cell.get('input_format'))}"
+        layers = _TITLES[cell.get("kind", EXPERTS)]
+        formats = Formats(cell["format"], cell.get("input_format"))
+        title = f"{layers} in {formats}"
+        if (shared := cell["shape"].get("shared_format")) not in (None, formats.option):
+            title += f", shared experts in {shared}"
+        title += ", batch-invariant" if document.get("batch_invariant") else ""
         title += ", skewed routing" if cell.get("routing") == SKEWED else ""
         panel = groups.setdefault(_text(title), {}).setdefault(_text(cell["shape"]["name"]), Panel())
         tokens = math.ceil(_positive(cell["tokens"]))
@@ -98,6 +109,9 @@ def read_report(document: dict[str, Any]) -> tuple[str, Groups]:
             if "us" in peer:
                 curve = panel.peers.setdefault(_series(_text(name), peer.get("recorded", False)), {})
                 curve[tokens] = min(_positive(peer["us"]), curve.get(tokens, math.inf))
+        for name, series in _BESIDE_A_BLOCK.items() if "block" in cell else ():
+            if "us" in (part := cell["block"][name]):
+                panel.peers.setdefault(series, {})[tokens] = _positive(part["us"])
     return _text(document["device"]["name"]), groups
 
 

@@ -21,7 +21,7 @@ from moesaic.bench.peers import TORCH, find_peer, version
 from moesaic.bench.recorded import Recording, recordings_for
 from moesaic.bench.results import Cell, Measurement, Result, Skipped
 from moesaic.bench.routing import SKEWED
-from moesaic.bench.shapes import EXPERTS, LINEARS, Shape
+from moesaic.bench.shapes import BLOCKS, EXPERTS, LINEARS, Shape
 from moesaic.bench.startup import Startup
 
 JSON_VERSION = 1  # Rises when a field is removed or changes its meaning.
@@ -60,6 +60,9 @@ class Group:
         ]
 
     def speedups_by_peer(self) -> dict[str, list[float]]:
+        if self.kind == BLOCKS:
+            speedups = self.speedups(partial(block_part_us, "parts"))
+            return {"parts": speedups} if speedups else {}
         peers = {_TORCH_NAMES[self.kind]: self.speedups(self.torch_us)}
         peers |= {name: self.speedups(peer_us) for name, peer_us in self.library_peers.items()}
         peers |= {each.peer: self.speedups(partial(recorded_us, each)) for each in self.recordings}
@@ -68,6 +71,12 @@ class Group:
 
 def recorded_us(recording: Recording, cell: Cell) -> float | None:
     return recording.time_us(cell.shape.name, cell.num_tokens)
+
+
+def block_part_us(name: str, cell: Cell) -> float | None:
+    block = cell.outcome.block if isinstance(cell.outcome, Result) else None
+    part = None if block is None else block.beside[name]
+    return part.timing.median_us if isinstance(part, Measurement) else None
 
 
 def _peer_us(name: str, cell: Cell) -> float | None:
@@ -81,11 +90,12 @@ class Report:
     recordings: list[Recording] = field(default_factory=list)
     cells: list[Cell] = field(default_factory=list)
     startups: list[Startup] = field(default_factory=list)
+    batch_invariant: bool = False
 
     @classmethod
-    def start(cls, device: torch.device) -> "Report":
+    def start(cls, device: torch.device, batch_invariant: bool = False) -> "Report":
         recordings = recordings_for(torch.cuda.get_device_name(device)) if device.type == "cuda" else []
-        return cls(device, _native.describe(device), recordings)
+        return cls(device, _native.describe(device), recordings, batch_invariant=batch_invariant)
 
     @property
     def results(self) -> list[Result]:
@@ -135,6 +145,7 @@ class Report:
                 "torch_cuda": torch.version.cuda,
                 **{library: version(library) for library in sorted(self.libraries - {TORCH})},
             },
+            "batch_invariant": self.batch_invariant,
             "recorded": {
                 recording.peer: {key: getattr(recording, key) for key in _SOURCE_FIELDS}
                 for group in groups
@@ -191,6 +202,9 @@ def _cell_json(cell: Cell, group: Group) -> dict[str, Any]:
     for recording in group.recordings:
         if (time_us := recorded_us(recording, cell)) is not None:
             peers[recording.peer] = {"us": time_us, "speedup": result.speedup(time_us), "recorded": True}
+    if (block := result.block) is not None:
+        beside = {name: _peer_json(each, result) for name, each in block.beside.items()}
+        case["block"] = {"launches": block.num_launches, "why_apart": block.why_apart, **beside}
     floor = result.floor
     return case | {
         "plan": plan_json(result.plan),

@@ -39,6 +39,18 @@ class Skipped:
 
 
 @dataclass(frozen=True)
+class BlockFigures:
+    num_launches: int | None
+    why_apart: str
+    routed: Measurement | Skipped  # The routed experts alone, given their ids and weights.
+    parts: Measurement | Skipped  # All of the block's parts, launched one by one.
+
+    @property
+    def beside(self) -> dict[str, Measurement | Skipped]:
+        return {"routed": self.routed, "parts": self.parts}
+
+
+@dataclass(frozen=True)
 class Result:
     plan: Plan
     ours: Measurement
@@ -46,6 +58,7 @@ class Result:
     floor: Floor
     peers: dict[str, Measurement | Skipped] = field(default_factory=dict)
     host_us: float | None = None  # Of an eager call on a GPU.
+    block: BlockFigures | None = None
 
     @property
     def is_accurate(self) -> bool:

@@ -1,10 +1,12 @@
 """The layers and batch sizes that are measured."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 EXPERTS, LINEARS = "experts", "linears"  # The kinds of layer. As a shape's name, each stands for its grid.
+BLOCKS = "blocks"  # A further kind, which --block asks for.
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,31 @@ class RankShape(ExpertShape):
 
 
 @dataclass(frozen=True)
+class BlockShape(ExpertShape):
+    """With its router, and any shared experts."""
+
+    kind: ClassVar[str] = BLOCKS
+
+    shared_intermediate: int = 0
+    shared_format: str | None = None  # WEIGHTS or WEIGHTS:INPUTS. None stands for the routed experts'.
+
+    @property
+    def routed(self) -> ExpertShape:
+        return ExpertShape(self.name, self.hidden, self.intermediate, self.num_experts, self.top_k)
+
+    @property
+    def shared(self) -> ExpertShape:
+        return ExpertShape(f"the shared experts of {self.name}", self.hidden, self.shared_intermediate, 1, 1)
+
+    def sharing(self, intermediate: int, format: str | None) -> "BlockShape":
+        return replace(self, shared_intermediate=intermediate, shared_format=format) if intermediate else self
+
+    def __str__(self) -> str:
+        shared = f" and a shared one of {self.shared_intermediate}" if self.shared_intermediate else ""
+        return f"{super().__str__()}, with their router{shared}"
+
+
+@dataclass(frozen=True)
 class LinearShape:
     """It is measured as one expert that every token hits."""
 
@@ -101,6 +128,7 @@ SHAPES = {
         ExpertShape("granite-3.1-1b", hidden=1024, intermediate=512, num_experts=32, top_k=8),
         ExpertShape("qwen3.5-397b-tp4", hidden=4096, intermediate=256, num_experts=512, top_k=10),
         ExpertShape("qwen3-30b-a3b", hidden=2048, intermediate=768, num_experts=128, top_k=8),
+        ExpertShape("qwen3.5-35b-a3b", hidden=2048, intermediate=512, num_experts=256, top_k=8),
         ExpertShape("deepseek-v3-ep8", hidden=7168, intermediate=2048, num_experts=32, top_k=8),
         ExpertShape("gpt-oss-120b", hidden=2880, intermediate=2880, num_experts=128, top_k=4),
         RankShape("deepseek-v3-rank", 7168, 2048, num_experts=32, top_k=8, total_experts=256),
@@ -110,6 +138,15 @@ SHAPES = {
         ExpertShape("kimi-k2", hidden=7168, intermediate=2048, num_experts=384, top_k=8),
         ExpertShape("qwen3.5-397b", hidden=4096, intermediate=1024, num_experts=512, top_k=10),
     )
+}
+
+# The shapes whose models have the block that seeded weights make, with their shared experts' size.
+BLOCK_SHAPES = {
+    "granite-3.1-1b": 0,
+    "qwen3-30b-a3b": 0,
+    "qwen3.5-35b-a3b": 512,
+    "qwen3.5-397b-tp4": 256,
+    "qwen3.5-397b": 1024,
 }
 
 DEFAULT_RUN_SHAPE = "granite-3.1-1b"
@@ -139,6 +176,36 @@ GRIDS = {
         LINEARS: Grid(shapes=("4096x4096",), tokens=(1, 16)),
     },
 }
+
+
+BLOCK_GRIDS = {
+    "cuda": Grid(("qwen3-30b-a3b", "qwen3.5-35b-a3b", "qwen3.5-397b-tp4"), tokens=(1, 8, 16, 64, 512, 4096)),
+    "cpu": Grid(("qwen3.5-35b-a3b",), tokens=(1, 8)),
+}
+
+
+def find_blocks(names: Sequence[str], shared_format: str | None) -> list[BlockShape]:
+    blocks = [_find_block(name, shared_format) for name in names]
+    if shared_format is not None and not any(block.shared_intermediate for block in blocks):
+        raise ValueError(
+            f"--shared-format is {shared_format}, but {names[0]} has no shared experts. Leave it out."
+        )
+    return blocks
+
+
+def _find_block(name: str, shared_format: str | None) -> BlockShape:
+    if name in BLOCK_SHAPES:
+        routed, shared_intermediate = find_shape(name), BLOCK_SHAPES[name]
+    elif sizes := re.fullmatch(r"([0-9]+x[0-9]+x[0-9]+-top[0-9]+)(?:\+([0-9]+))?", name):
+        routed, shared_intermediate = find_shape(sizes[1]), int(sizes[2] or 0)
+    else:
+        raise ValueError(
+            f"There is no block {name!r}. Choose from {', '.join(BLOCK_SHAPES)}, or give one as ExHxI-topK, "
+            "with +S after it for a shared expert of intermediate size S."
+        )
+    assert isinstance(routed, ExpertShape)
+    shape = BlockShape(name, routed.hidden, routed.intermediate, routed.num_experts, routed.top_k)
+    return shape.sharing(shared_intermediate, shared_format)
 
 
 def find_shape(name: str) -> Shape:

@@ -49,7 +49,12 @@ class Startup:
 
 
 def measure_startup(
-    shape: Shape, formats: Formats, num_tokens: int, device: torch.device, engine: str | None
+    shape: Shape,
+    formats: Formats,
+    num_tokens: int,
+    device: torch.device,
+    engine: str | None,
+    batch_invariant: bool = False,
 ) -> Startup:
     """The process is sent one expert and copies it, so that nothing of ours has run when the clock starts."""
     one = shape
@@ -57,7 +62,11 @@ def measure_startup(
         one = ExpertShape(shape.name, shape.hidden, shape.intermediate, num_experts=1, top_k=1)
     workload = random_workload(one, formats, device)
     call = next(workload.calls(num_tokens))
-    options: dict[str, Any] = {"input_format": formats.inputs, "engine": engine}
+    options: dict[str, Any] = {
+        "input_format": formats.inputs,
+        "engine": engine,
+        "batch_invariant": batch_invariant,
+    }
     case: dict[str, Any] = {"device": str(device), "format": formats.weights, "options": options}
     if isinstance(workload, ExpertWorkload):
         # All experts are alike, so any routing whose weights add up to 1 gives the one expert's answer.

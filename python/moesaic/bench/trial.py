@@ -14,13 +14,13 @@ from moesaic.bench.memory import require_memory
 from moesaic.bench.results import Measurement
 from moesaic.bench.rotation import CallSequence, Rotation, plan_rotation
 from moesaic.bench.timing import Launch, min_calls, time_launches
-from moesaic.bench.workload import Call, Workload
+from moesaic.bench.workload import Call, Checkable
 
 
 class Trial:
     """The calls that every contender is given, and the answers that it is held to."""
 
-    def __init__(self, workload: Workload, num_tokens: int, *, is_cold: bool = True) -> None:
+    def __init__(self, workload: Checkable, num_tokens: int, *, is_cold: bool = True) -> None:
         shape = workload.shape
         self.workload = workload
         self.num_tokens = num_tokens

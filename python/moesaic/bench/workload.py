@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -147,6 +147,20 @@ class LinearWorkload:
 Workload = ExpertWorkload | LinearWorkload
 
 
+class Checkable(Protocol):
+    """What a trial needs of a workload. A block's has no more in common with these."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def calls(self, num_tokens: int) -> Iterator[Call]: ...
+
+    def expected(self, call: Call) -> torch.Tensor: ...
+
+
 def moe_arguments(weights: ExpertWeights, epilogue: Epilogue) -> dict[str, Any]:
     return weights._asdict() | epilogue._asdict() | ({} if epilogue.has_gate else {"gate": None})
 
@@ -181,24 +195,40 @@ def plan_shape(
 
 
 def random_workload(
-    shape: Shape, formats: Formats, device: torch.device, engine: str | None = None
+    shape: Shape,
+    formats: Formats,
+    device: torch.device,
+    engine: str | None = None,
+    batch_invariant: bool = False,
 ) -> Workload:
-    """Gaussian weights of variance 1 / K, which keeps every activation near 1."""
+    if isinstance(shape, ExpertShape):
+        return random_experts(shape, formats, device, engine, batch_invariant)
     require_layer_memory(shape, formats, device)
     gaussian = Gaussian(device, seed=0)
+    weight, scale = gaussian.matrix(shape.out_features, shape.in_features, formats.weights), None
+    if formats.inputs and formats.has_stored_scales:
+        scale = formulas.calibrate(gaussian(_CALIBRATION_TOKENS, shape.in_features), formats.inputs)
+    linear = Linear(
+        weight, input_format=formats.inputs, input_scale=scale, engine=engine, batch_invariant=batch_invariant
+    )
+    return LinearWorkload(shape, formats, weight, linear, scale)
 
-    def matrix(num_rows: int, k: int) -> Matrices:
-        return encode(gaussian(num_rows, k, deviation=1 / math.sqrt(k)), formats.weights)
 
-    if isinstance(shape, LinearShape):
-        weight, scale = matrix(shape.out_features, shape.in_features), None
-        if formats.inputs and formats.has_stored_scales:
-            scale = formulas.calibrate(gaussian(_CALIBRATION_TOKENS, shape.in_features), formats.inputs)
-        linear = Linear(weight, input_format=formats.inputs, input_scale=scale, engine=engine)
-        return LinearWorkload(shape, formats, weight, linear, scale)
+def random_experts(
+    shape: ExpertShape,
+    formats: Formats,
+    device: torch.device,
+    engine: str | None,
+    batch_invariant: bool,
+    seed: int = 0,
+) -> ExpertWorkload:
+    require_layer_memory(shape, formats, device)
+    gaussian = Gaussian(device, seed)
 
     def matrices(num_rows: int, k: int) -> Matrices:
-        return stack_experts([matrix(num_rows, k) for _ in range(shape.num_experts)])
+        return stack_experts(
+            [gaussian.matrix(num_rows, k, formats.weights) for _ in range(shape.num_experts)]
+        )
 
     epilogue = Epilogue(Activation(shape.activation))
     gate = matrices(shape.intermediate, shape.hidden)
@@ -217,6 +247,7 @@ def random_workload(
         input_scales=scales,
         expert_map=expert_map,
         engine=engine,
+        batch_invariant=batch_invariant,
     )
     return ExpertWorkload(shape, formats, weights, moe, scales, epilogue=epilogue)
 
@@ -228,6 +259,10 @@ class Gaussian:
     def __call__(self, *size: int, deviation: float = 1) -> torch.Tensor:
         values = torch.empty(size, dtype=torch.float32, device=self._generator.device)
         return values.normal_(std=deviation, generator=self._generator)
+
+    def matrix(self, num_rows: int, k: int, format: str) -> Matrices:
+        """Of variance 1 / K, which keeps every activation near 1."""
+        return encode(self(num_rows, k, deviation=1 / math.sqrt(k)), format)
 
 
 def _calibrate_experts(

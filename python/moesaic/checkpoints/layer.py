@@ -84,25 +84,15 @@ class LayerReader(ExpertsReader):
         self, dense_format: str | None, input_format: str | None, dtype: torch.dtype
     ) -> SharedExperts | LinearMlp | None:
         """This rank's channels of the shared experts, which are dealt among all ranks, if it gets any."""
-        config, family = self.config, self.config.family
-        if config.shared_intermediate == 0:
+        config = self.config
+        if not (stored := self.stored_shared()):
             return None
-        stored = {
-            role: self._module(
-                [f"{family.shared}.{name}" for name in MLP_NAMES[role]],
-                oriented(role, config.shared_intermediate, config.hidden),
-            )
-            for role in self._roles
-        }
         formats = {role: linear_format(module, dense_format, dtype) for role, module in stored.items()}
         channels = shared_channels(config.shared_intermediate, formats.values(), tp=self._tp, ep=self._ep)
         if channels is None:
             return None
         stored["down"] = stored["down"] if channels.start == 0 else stored["down"]._replace(bias=None)
-        weigher = None
-        if family.shared_gate is not None:
-            gate = self._module([family.shared_gate], [1, config.hidden])
-            weigher = self._copy(gate.place, gate.weights, _exact_dtype(gate, dtype))
+        weigher = self.weigher(dtype)
         parts = {
             role: linear_arguments(
                 module,
@@ -117,6 +107,24 @@ class LayerReader(ExpertsReader):
             return _as_shared_experts(parts, config.activation, weigher)
         except ValueError as error:
             raise ValueError(f"Cannot load {stored['up'].place} and its neighbours: {error}") from error
+
+    def stored_shared(self) -> dict[str, StoredModule]:
+        """The shared experts' matrices by role, if there are any."""
+        config = self.config
+        return {
+            role: self._module(
+                [f"{config.family.shared}.{name}" for name in MLP_NAMES[role]],
+                oriented(role, config.shared_intermediate, config.hidden),
+            )
+            for role in (self._roles if config.shared_intermediate else ())
+        }
+
+    def weigher(self, dtype: torch.dtype) -> torch.Tensor | None:
+        """The shared experts' gate."""
+        if (name := self.config.family.shared_gate) is None:
+            return None
+        gate = self._module([name], [1, self.config.hidden])
+        return self._copy(gate.place, gate.weights, _exact_dtype(gate, dtype))
 
     def latent(
         self, dense_format: str | None, input_format: str | None, dtype: torch.dtype

@@ -7,14 +7,13 @@ import torch
 
 from moesaic.bench import display
 from moesaic.bench.formats import Formats
-from moesaic.bench.measure import measure_shape, routings_of
+from moesaic.bench.measure import check_shape, measure_shape, routings_of
 from moesaic.bench.peers import LIBRARIES, TORCH
 from moesaic.bench.report import Report
 from moesaic.bench.results import Result
 from moesaic.bench.routing import UNIFORM
 from moesaic.bench.shapes import LINEARS, Shape
 from moesaic.bench.startup import measure_startup
-from moesaic.bench.workload import check_supported
 from moesaic.cli.options import AskedLayer, AskedPeers
 from moesaic.cli.output import check_errors, progress_bar, publish
 
@@ -28,15 +27,16 @@ def bench_grid(
     routings: list[str],
     engine: str | None,
     with_startup: bool,
+    batch_invariant: bool,
     json_path: str | None,
     plot_path: str | None,
 ) -> None:
     for shape, formats, _ in layers:
-        check_supported(shape, formats, device)
+        check_shape(shape, formats, device)
     if routings and all(layer.shape.kind == LINEARS for layer in layers):
         raise ValueError("--routing is for experts, but every --shape is a linear layer. Leave it out.")
 
-    report = Report.start(device)
+    report = Report.start(device, batch_invariant)
     try:
         _measure_cells(report, layers, peers, routings or [UNIFORM], engine)
         if with_startup:
@@ -77,6 +77,7 @@ def _measure_cells(
                 with_peers=TORCH in libraries,
                 libraries=libraries,
                 routings=routings,
+                batch_invariant=report.batch_invariant,
             ):
                 report.cells.append(cell)
                 progress.update(task, advance=1, refresh=True)
@@ -91,7 +92,9 @@ def _measure_startups(report: Report, engine: str | None) -> None:
             smallest[layer] = min(cell.num_tokens, smallest.get(layer, cell.num_tokens))
     torch.cuda.empty_cache()  # The new processes need the memory.
     for (shape, formats), num_tokens in smallest.items():
-        report.startups.append(measure_startup(shape, formats, num_tokens, report.device, engine))
+        report.startups.append(
+            measure_startup(shape, formats, num_tokens, report.device, engine, report.batch_invariant)
+        )
 
 
 def _note_absent_peers(report: Report, peers: AskedPeers) -> None:

@@ -9,26 +9,31 @@ import typer
 
 from moesaic.bench import display, plot
 from moesaic.bench.formats import DEFAULT_FORMAT, NO_INPUT_FORMAT
-from moesaic.bench.measure import measure
-from moesaic.bench.model_layers import checkpoint_workload
+from moesaic.bench.measure import check_shape, measure, seeded_workload
+from moesaic.bench.model_layers import checkpoint_block, checkpoint_workload
 from moesaic.bench.peers import LIBRARIES, TORCH
 from moesaic.bench.report import Report
 from moesaic.bench.results import Cell
 from moesaic.bench.routing import UNIFORM, check_routings
-from moesaic.bench.shapes import DEFAULT_RUN_SHAPE, EXPERTS, LINEARS, RANKS, find_shape
-from moesaic.bench.workload import ExpertWorkload, check_supported, random_workload
+from moesaic.bench.shapes import DEFAULT_RUN_SHAPE, EXPERTS, LINEARS, RANKS, find_blocks, find_shape
+from moesaic.bench.workload import ExpertWorkload
 from moesaic.cli.grid import bench_grid, check_results
 from moesaic.cli.options import (
     FORMAT_HELP,
     SHAPE_HELP,
+    AskedPeers,
+    BatchInvariantOption,
+    BlockOption,
     DeviceOption,
     EngineOption,
     FormatsOption,
     InputFormatOption,
     JsonOption,
     ShapesOption,
+    SharedFormatOption,
     TokensOption,
     choose_device,
+    parse_blocks,
     parse_formats,
     parse_layers,
     parse_peers,
@@ -52,11 +57,14 @@ def run(
     tokens: Annotated[int, typer.Option(metavar="N", help="The batch size.")] = 8,
     format: Annotated[str, typer.Option("--format", metavar="FORMAT", help=FORMAT_HELP)] = DEFAULT_FORMAT,
     input_format: InputFormatOption = NO_INPUT_FORMAT,
+    block: BlockOption = False,
+    shared_format: SharedFormatOption = None,
+    batch_invariant: BatchInvariantOption = False,
     device_name: DeviceOption = None,
     engine: EngineOption = None,
     json_path: JsonOption = None,
 ) -> None:
-    """Run, time and check one layer.
+    """Run, time and check one layer or block.
 
     MODEL's weights are put in --format on loading. Without MODEL the weights are seeded random numbers,
     and nothing is downloaded.
@@ -67,19 +75,23 @@ def run(
         raise ValueError(f"--layer is {layer}, but only a model has layers. Name one: moesaic run MODEL.")
     if tokens < 1:
         raise ValueError(f"--tokens is {tokens}, but must be 1 or more.")
+    _check_shared_format(shared_format, block)
     check_writable(json_path)
     device, why_no_gpu = choose_device(device_name)
 
     (formats,) = parse_formats([format], input_format)
     if model is None:
-        layer_shape = find_shape(DEFAULT_RUN_SHAPE if shape is None else shape)
-        check_supported(layer_shape, formats, device)
-        workload = random_workload(layer_shape, formats, device, engine)
+        name = DEFAULT_RUN_SHAPE if shape is None else shape
+        layer_shape = find_blocks([name], shared_format)[0] if block else find_shape(name)
+        check_shape(layer_shape, formats, device)
+        workload = seeded_workload(layer_shape, formats, device, engine, batch_invariant)
+    elif block:
+        workload = checkpoint_block(model, layer, formats, shared_format, device, engine, batch_invariant)
     else:
-        workload = checkpoint_workload(model, layer, formats, device, engine)
+        workload = checkpoint_workload(model, layer, formats, device, engine, batch_invariant)
     result = measure(workload, tokens, with_peers=False)
     routing = UNIFORM if isinstance(workload, ExpertWorkload) and workload.router is None else None
-    report = Report.start(device)
+    report = Report.start(device, batch_invariant)
     report.cells.append(Cell(workload.shape, formats, tokens, result, routing))
     publish(json_path, report.to_json, lambda console: display.print_run(console, report, why_no_gpu))
     check_results(report)
@@ -91,6 +103,9 @@ def bench(
     tokens: TokensOption = None,
     format: FormatsOption = None,
     input_format: InputFormatOption = NO_INPUT_FORMAT,
+    block: BlockOption = False,
+    shared_format: SharedFormatOption = None,
+    batch_invariant: BatchInvariantOption = False,
     peers: Annotated[
         list[str] | None,
         typer.Option(
@@ -136,7 +151,8 @@ def bench(
     """Time a grid of layers beside their floor and other libraries.
 
     By default a GPU runs four expert layers at 1, 8, 64, 512 and 4096 tokens, and four linear layers at 1,
-    16, 128 and 4096. A CPU runs one of each, at the first two sizes.
+    16, 128 and 4096. A CPU runs one of each, at the first two sizes. With --block, a GPU runs three
+    blocks, and a CPU one.
     """
     if testlist is not None:
         refuse_others(context, "--testlist", "--output_path", "--device")
@@ -156,10 +172,23 @@ def bench(
 
     asked_peers, routings = parse_peers(peers), split_values(routing)
     check_routings(routings)
+    _check_shared_format(shared_format, block)
+    if block:
+        _refuse_beside(
+            "--block", {"--peers": peers and asked_peers.kinds, "--routing": routings, "--startup": startup}
+        )
+        asked_peers = AskedPeers((), ())
     check_writable(json_path)
     if ranks is not None:
-        if startup or plot_path is not None:
-            raise ValueError(f"{'--startup' if startup else '--plot'} is not for --ranks. Leave one out.")
+        _refuse_beside(
+            "--ranks",
+            {
+                "--startup": startup,
+                "--plot": plot_path,
+                "--block": block,
+                "--batch-invariant": batch_invariant,
+            },
+        )
         if named := [name for name in split_values(peers) if name in LIBRARIES and name != TORCH]:
             raise ValueError(f"--peers has {named[0]}, but with --ranks only torch is timed. Leave one out.")
         prepare_process(ranks)
@@ -181,16 +210,29 @@ def bench(
         raise ValueError("--combine-format is only for --ranks. Give that too.")
     device, why_no_gpu = choose_device(device_name)
     bench_grid(
-        parse_layers(shape, tokens, format, input_format, device.type),
+        parse_blocks(shape, tokens, format, input_format, shared_format, device.type)
+        if block
+        else parse_layers(shape, tokens, format, input_format, device.type),
         device,
         why_no_gpu,
         peers=asked_peers,
         routings=routings,
         engine=engine,
         with_startup=startup,
+        batch_invariant=batch_invariant,
         json_path=json_path,
         plot_path=plot_path,
     )
+
+
+def _refuse_beside(option: str, others: dict[str, object]) -> None:
+    if given := [name for name, value in others.items() if value]:
+        raise ValueError(f"{given[0]} is not for {option}. Leave one out.")
+
+
+def _check_shared_format(shared_format: str | None, block: bool) -> None:
+    if shared_format is not None and not block:
+        raise ValueError("--shared-format is only for --block. Give that too.")
 
 
 def _check_plot(plot_path: str, json_path: str | None) -> None:

@@ -8,7 +8,19 @@ import typer
 from moesaic import _native
 from moesaic.bench.formats import DEFAULT_FORMAT, NO_INPUT_FORMAT, Formats
 from moesaic.bench.peers import LIBRARIES, is_installed
-from moesaic.bench.shapes import EXPERTS, GRIDS, LINEARS, SHAPES, SWEEP, SWEEP_TOKENS, Shape, find_shapes
+from moesaic.bench.shapes import (
+    BLOCK_GRIDS,
+    BLOCK_SHAPES,
+    EXPERTS,
+    GRIDS,
+    LINEARS,
+    SHAPES,
+    SWEEP,
+    SWEEP_TOKENS,
+    Shape,
+    find_blocks,
+    find_shapes,
+)
 
 FORMAT_HELP = (
     "nvfp4, mxfp4, mxfp8, fp8_block, fp8_channel, fp8_tensor, bf16 or fp16. "
@@ -55,6 +67,23 @@ InputFormatOption = Annotated[
         help="What each GEMM's input is rounded to, where --format does not say.",
     ),
 ]
+BlockOption = Annotated[
+    bool,
+    typer.Option(
+        "--block",
+        help="Time the whole block, with its router and shared experts. --shape is then "
+        f"{', '.join(BLOCK_SHAPES)}, or ExHxI-topK, with +S for a gated shared expert of that size.",
+    ),
+]
+SharedFormatOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FORMAT", help="With --block: that of the shared experts. Default: as the routed ones."
+    ),
+]
+BatchInvariantOption = Annotated[
+    bool, typer.Option("--batch-invariant", help="Build our layers with batch_invariant=True.")
+]
 JsonOption = Annotated[
     str | None,
     typer.Option("--json", metavar="FILE", help="Also write the results as JSON. With -, print only that."),
@@ -78,11 +107,28 @@ def parse_layers(
     grids = GRIDS[grids_name]
     all_shapes = find_shapes(split_values(shapes), grids)
     all_formats = parse_formats(split_values(formats) or [DEFAULT_FORMAT], input_format)
-    sizes = tuple(dict.fromkeys(size for text in split_values(tokens) for size in _parse_tokens(text)))
+    sizes = _parse_sizes(tokens)
     return [
         AskedLayer(shape, each, sizes or grids.get(shape.kind, grids[EXPERTS]).tokens)
         for each in all_formats
         for shape in all_shapes
+    ]
+
+
+def parse_blocks(
+    shapes: list[str] | None,
+    tokens: list[str] | None,
+    formats: list[str] | None,
+    input_format: str,
+    shared_format: str | None,
+    device_type: str,
+) -> list[AskedLayer]:
+    grid = BLOCK_GRIDS[device_type]
+    blocks = find_blocks(split_values(shapes) or grid.shapes, shared_format)
+    return [
+        AskedLayer(block, each, _parse_sizes(tokens) or grid.tokens)
+        for each in parse_formats(split_values(formats) or [DEFAULT_FORMAT], input_format)
+        for block in blocks
     ]
 
 
@@ -148,6 +194,10 @@ def parse_formats(texts: list[str], input_format: str) -> list[Formats]:
             f"--input-format is {input_format}, but --format already gives every input format. Leave one out."
         )
     return list(dict.fromkeys(Formats.parse(text, input_format) for text in texts))
+
+
+def _parse_sizes(tokens: list[str] | None) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(size for text in split_values(tokens) for size in _parse_tokens(text)))
 
 
 def _parse_tokens(text: str) -> tuple[int, ...]:
