@@ -37,14 +37,18 @@ def main() -> None:
     weights = {tensor.data_ptr(): tensor.nbytes for tensor in model.parameters()}
     figures = {
         "weights": sum(weights.values()),
+        "largest layer": max(weights.values()),
         "host, stays": host_bytes("VmRSS") - before,
         "host, peak": host_bytes("VmHWM") - before,
     }
     if model.device.type == "cuda":
         figures["device, stays"] = torch.cuda.memory_allocated(model.device)
         figures["device, peak"] = torch.cuda.max_memory_allocated(model.device)
+        figures["reserved, peak"] = torch.cuda.max_memory_reserved(model.device)
+        torch.cuda.empty_cache()
+        figures["reserved, stays"] = torch.cuda.memory_reserved(model.device)
     for name, num_bytes in figures.items():
-        print(f"{name:14} {num_bytes / 1e6:6.0f} MB")
+        print(f"{name:15} {num_bytes / 1e6:6.0f} MB")
 
 
 if __name__ == "__main__":

@@ -1,15 +1,17 @@
 """Writes tests/data/checkpoints: tiny models, quantised and saved by the tools that people use for that.
 
-    pip install llmcompressor nvidia-modelopt accelerate "transformers<5.22"
+    pip install llmcompressor nvidia-modelopt auto-round accelerate "transformers<5.22"
     python tools/make_checkpoints.py [NAME ...]
 
 Beside each checkpoint goes expected.safetensors, with what its producer computes for it in FP32.
 """
 
 import copy
+import json
 import re
 import shutil
 import sys
+import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -58,6 +60,11 @@ def tiny_model(family="qwen3_moe", hidden=64, intermediate=32, num_experts=4):
 
 def model_of_blocks():
     """Each expert's matrix has two scale blocks of 128 x 128."""
+    return tiny_model(hidden=128, intermediate=256, num_experts=2)
+
+
+def model_of_groups():
+    """Down's rows have two groups of 128, and the others' have one."""
     return tiny_model(hidden=128, intermediate=256, num_experts=2)
 
 
@@ -122,8 +129,13 @@ def compressed_tensors(folder, groups, build=tiny_model, linearize=as_linears, i
         if not arguments.dynamic:
             scales = getattr(module, f"{name}_scale")
             rows, columns = scales.shape if scales.dim() == 2 else (1, 1)
-            largest = values.unflatten(1, (columns, -1)).unflatten(0, (rows, -1)).abs().amax((1, 3))
-            scales.copy_(calculate_qparams(-largest, largest, arguments, global_scale)[0].view(scales.shape))
+            blocks = values.unflatten(1, (columns, -1)).unflatten(0, (rows, -1))
+            found, zeros = calculate_qparams(
+                blocks.amin((1, 3)), blocks.amax((1, 3)), arguments, global_scale
+            )
+            scales.copy_(found.view(scales.shape))
+            if not arguments.symmetric:
+                getattr(module, f"{name}_zero_point").copy_(zeros.view(scales.shape))
 
     model, seen = build(), {}
     linearize(model)
@@ -161,6 +173,76 @@ def compressed_tensors(folder, groups, build=tiny_model, linearize=as_linears, i
     save_file(state, folder / "model.safetensors")
     compressor.update_config(folder)
     return expected
+
+
+def integers(folder, preset, targets=("Linear",), **weights):
+    """A preset of compressed-tensors', with some other settings for its weights."""
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    scheme = preset_name_to_scheme(preset, list(targets))
+    scheme.weights = scheme.weights.model_copy(update=weights)
+    return compressed_tensors(folder, {"group_0": scheme}, build=model_of_groups)
+
+
+def auto_round(folder, **options):
+    """Rounded to nearest, with no tuning."""
+    from auto_round import AutoRound
+    from auto_round_extension.torch.qlinear_torch_zp import QuantLinear
+
+    with tempfile.TemporaryDirectory() as scratch:
+        source, saved = Path(scratch, "source"), Path(scratch, "saved")
+        (model := model_of_groups()).half().save_pretrained(source)
+        AutoRound(str(source), model_free=True, **options).quantize_and_save(str(saved))
+        shutil.copy(next(saved.rglob("config.json")), folder)
+        stored = {
+            key: tensor for path in saved.rglob("*.safetensors") for key, tensor in load_file(path).items()
+        }
+        save_file(stored, folder / "model.safetensors")
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+
+    as_linears(model.float())
+    for name, module in model.named_modules():
+        if f"{name}.qweight" in stored:
+            own = settings | settings.get("extra_config", {}).get(name, {})
+            layer = QuantLinear(
+                own["bits"], own["group_size"], module.in_features, module.out_features, False
+            )
+            layer.load_state_dict({key: stored[f"{name}.{key}"] for key in layer.state_dict()})
+            module.weight.copy_(layer(torch.eye(module.in_features)).T)
+    return outputs(model)
+
+
+def by_auto_rounds_packers(folder, settings):
+    """With zero points. Its layers pack and decode the weights, and the config is `settings`."""
+    from auto_round.data_type.int import quant_tensor_asym
+    from auto_round.export.export_to_awq.utils import WQLinear_GEMM
+    from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
+
+    as_linears(model := model_of_groups())
+    bits, group_size = settings["bits"], settings["group_size"]
+    state = {key: tensor.half() for key, tensor in model.state_dict().items()}
+    for name, module in model.named_modules():
+        if not name.endswith("_proj"):
+            continue
+        scales, zeros = (
+            each.view(module.out_features, -1)
+            for each in quant_tensor_asym(module.weight, bits, group_size)[1:]
+        )
+        if settings["quant_method"] == "awq":
+            layer = WQLinear_GEMM.from_linear(module, bits, group_size, scales=scales.T, zeros=zeros.T)
+        else:
+            version = qlinear_torch if settings["checkpoint_format"] == "gptq_v2" else qlinear_torch_zp
+            layer = version.QuantLinear(bits, group_size, module.in_features, module.out_features, False)
+            layer.device = "cpu"  # Its exporter sets this.
+            layer.pack(module, scales, zeros)
+            state[f"{name}.g_idx"] = torch.arange(module.in_features, dtype=torch.int32) // layer.group_size
+        del state[f"{name}.weight"]
+        state |= {key: tensor.contiguous() for key, tensor in layer.state_dict(prefix=f"{name}.").items()}
+        module.weight.copy_(layer.eval()(torch.eye(module.in_features)[None])[0].T)
+    save_file(state, folder / "model.safetensors")
+    model.config.update({"quantization_config": settings, "dtype": torch.float16})
+    model.config.save_pretrained(folder)
+    return outputs(model)
 
 
 def modelopt(folder, recipe, build=tiny_model, attention_recipe=None):
@@ -251,6 +333,7 @@ def store_gpt_oss(key, tensor):
 
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]}
+GPTQ = {"quant_method": "gptq", "sym": False, "desc_act": False}
 GPT_OSS = partial(tiny_model, "gpt_oss")
 llm_compressor = partial(compressed_tensors, linearize=by_llm_compressor)
 stacked = partial(llm_compressor, is_stacked=True)
@@ -269,6 +352,26 @@ RECIPES = {
     "ct_stacked_nvfp4": partial(stacked, groups={"NVFP4": ["Linear"]}),
     "ct_stacked_mxfp8": partial(stacked, groups={"MXFP8": ["Linear"]}),
     "ct_stacked_gpt_oss": partial(stacked, groups={"NVFP4": ["re:.*experts.*"]}, build=GPT_OSS),
+    "ct_w4a16": partial(integers, preset="W4A16", targets=["re:.*experts.*"], group_size=32),  # As Kimi-K2.
+    "ct_w4a16_asym": partial(integers, preset="W4A16_ASYM"),
+    "ct_w4afp8": partial(integers, preset="W4AFP8"),
+    "ct_w8a16": partial(integers, preset="W8A16", symmetric=False),
+    "ct_w8a8": partial(integers, preset="W8A8"),
+    "auto_round": partial(
+        auto_round,
+        scheme="W4A16",
+        layer_config={"model.layers.0.self_attn.q_proj": {"bits": 8, "group_size": 32}},
+    ),
+    "awq": partial(
+        by_auto_rounds_packers,
+        settings={"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True, "version": "GEMM"},
+    ),
+    "gptq": partial(
+        by_auto_rounds_packers, settings=GPTQ | {"bits": 4, "group_size": 128, "checkpoint_format": "gptq"}
+    ),
+    "gptq_v2": partial(
+        by_auto_rounds_packers, settings=GPTQ | {"bits": 8, "group_size": -1, "checkpoint_format": "gptq_v2"}
+    ),
     "modelopt_nvfp4": partial(modelopt, recipe="NVFP4_DEFAULT_CFG"),
     "modelopt_w4a16": partial(modelopt, recipe="W4A16_NVFP4_CFG", build=partial(tiny_model, "mixtral")),
     "modelopt_fp8_tensor": partial(modelopt, recipe="FP8_DEFAULT_CFG"),

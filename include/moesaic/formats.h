@@ -8,7 +8,18 @@
 namespace moesaic {
 
 // Of weights.
-enum class Format : uint8_t { kNvfp4, kMxfp4, kMxfp8, kFp8Block, kFp8Channel, kFp8Tensor, kBf16, kFp16 };
+enum class Format : uint8_t {
+  kNvfp4,
+  kMxfp4,
+  kMxfp8,
+  kFp8Block,
+  kFp8Channel,
+  kFp8Tensor,
+  kBf16,
+  kFp16,
+  kInt4,
+  kInt8
+};
 
 // What the input of each GEMM is rounded to. kFp8Block has a scale for every 128 of a token, kFp8Channel
 // one for each token, and kNvfp4 and kFp8Tensor take stored scales.

@@ -26,6 +26,7 @@ struct MoeConfig {
   InputFormat input_format = InputFormat::kNone;
   bool has_expert_input_scales = false;  // The first GEMM's stored input scale is [E], and not [].
   bool has_gate_bias = false, has_up_bias = false, has_down_bias = false;
+  bool has_small_groups = false;  // Of 32, in any kInt4 matrix. Those take more room.
 };
 
 // What a linear layer computes.
@@ -37,6 +38,7 @@ struct LinearConfig {
   DType dtype = DType::kBf16;  // Of the output, and of tokens that are not quantised: kBf16 or kFp16.
   InputFormat input_format = InputFormat::kNone;
   bool has_bias = false;
+  bool has_small_groups = false;  // As for experts.
 };
 
 struct Batch {

@@ -24,6 +24,7 @@ class MoeConfig(NamedTuple):
     has_gate_bias: bool = False
     has_up_bias: bool = False
     has_down_bias: bool = False
+    has_small_groups: bool = False
 
 
 class LinearConfig(NamedTuple):
@@ -33,6 +34,7 @@ class LinearConfig(NamedTuple):
     out_features: int
     num_parts: int = 1
     has_bias: bool = False
+    has_small_groups: bool = False
 
 
 Config = MoeConfig | LinearConfig

@@ -41,7 +41,9 @@ def decode(matrices: Matrices) -> torch.Tensor:
 def stored_bytes(matrices: Matrices) -> int:
     """Of the weights and their scales, as a checkpoint holds them: without our padding."""
     if isinstance(matrices, QuantizedTensor):
-        return matrices.data.nbytes + matrices.scales.nbytes
+        return sum(
+            each.nbytes for each in (matrices.data, matrices.scales, matrices.zeros) if each is not None
+        )
     return matrices.nbytes
 
 
@@ -51,11 +53,13 @@ def stack_experts(experts: Sequence[Matrices]) -> Matrices:
     if not quantized:
         return torch.stack([decode(expert) for expert in experts])
     global_scales = [expert.global_scale for expert in quantized if expert.global_scale is not None]
+    zeros = [expert.zeros for expert in quantized if expert.zeros is not None]
     return QuantizedTensor(
         quantized[0].format,
         data=torch.stack([expert.data for expert in quantized]),
         scales=torch.stack([expert.scales for expert in quantized]),
         global_scale=torch.stack(global_scales) if global_scales else None,
+        zeros=torch.stack(zeros) if zeros else None,
     )
 
 
@@ -63,12 +67,7 @@ def select_expert(matrices: Matrices, expert_idx: int) -> Matrices:
     """A view of one matrix of [E, N, K]."""
     if isinstance(matrices, torch.Tensor):
         return matrices[expert_idx]
-    return QuantizedTensor(
-        matrices.format,
-        data=matrices.data[expert_idx],
-        scales=matrices.scales[expert_idx],
-        global_scale=None if matrices.global_scale is None else matrices.global_scale[expert_idx],
-    )
+    return matrices._map(lambda member: member[expert_idx])
 
 
 def activate(activation: Activation, gate: torch.Tensor | None, up: torch.Tensor) -> torch.Tensor:

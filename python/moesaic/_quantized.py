@@ -1,11 +1,12 @@
 """Quantised matrices, as checkpoints hold them."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
-from moesaic._arguments import as_name, check_tensors
+from moesaic._arguments import as_integer, as_name, check_tensors
 from moesaic._config import PLAIN_FORMATS
 from moesaic._native import lib
 
@@ -17,50 +18,60 @@ _FP8_SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, *UE8M0_DTYPES
 
 _Block = tuple[int | None, int | None]  # The rows and columns that share a scale. None is all of them.
 _TOKEN_BLOCK = (1, 128)
+GROUP_SIZES = (32, 64, 128)  # Of integer weights, unless a group is a whole row.
+DEFAULT_GROUP_SIZE = 128
 
 
 class _Format(NamedTuple):
-    """`quantize` gives the first of each tuple of choices."""
+    """`quantize` gives the first of each tuple of choices, bar the groups of integers."""
 
     data_dtypes: tuple[torch.dtype, ...]
     scale_dtypes: tuple[torch.dtype, ...]
     blocks: tuple[_Block, ...]
     k_multiple: int
-
-    @property
-    def weights_per_byte(self) -> int:
-        return 2 if self.data_dtypes is FP4_DTYPES else 1
+    weights_per_byte: int
+    is_integer: bool = False
 
 
-def _format_of(name: str, has_fp4_codes: bool, rows: int, columns: int, k_multiple: int) -> _Format:
+def _format_of(name: str, bits: int, is_integer: bool, rows: int, columns: int, k_multiple: int) -> _Format:
     """The library's traits, with torch's types."""
+    if is_integer:
+        groups = tuple((1, size) for size in (*GROUP_SIZES, None))
+        return _Format((torch.uint8,), FLOATING_DTYPES[:3], groups, k_multiple, 8 // bits, is_integer=True)
     scale_dtypes = (
         _E4M3_DTYPES if name == "nvfp4" else UE8M0_DTYPES if name.startswith("mx") else _FP8_SCALE_DTYPES
     )
     block = (rows or None, columns or None)
     blocks = (block, _TOKEN_BLOCK) if name == "fp8_block" else (block,)
-    return _Format(FP4_DTYPES if has_fp4_codes else _E4M3_DTYPES, scale_dtypes, blocks, k_multiple)
+    return _Format(FP4_DTYPES if bits == 4 else _E4M3_DTYPES, scale_dtypes, blocks, k_multiple, 8 // bits)
 
 
 _FORMATS = {str(name): _format_of(name, *traits) for name, *traits in lib.quantized_formats()}
 QUANTIZED_FORMATS = tuple(_FORMATS)
+INTEGER_FORMATS = tuple(name for name, traits in _FORMATS.items() if traits.is_integer)
 
-Fields = tuple[str, torch.Tensor, torch.Tensor | None, torch.Tensor | None]
+Fields = tuple[str, torch.Tensor, torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
 
 
 class QuantizedTensor:
     """One [N, K] matrix, or E of them with a leading axis on each member. The members may be any views.
 
     Args:
-        format: "nvfp4", "mxfp4", "mxfp8", "fp8_block", "fp8_channel" or "fp8_tensor".
+        format: "nvfp4", "mxfp4", "mxfp8", "fp8_block", "fp8_channel", "fp8_tensor", "int4" or "int8".
         data: For FP4, uint8 or int8 [N, K / 2], where weight 2j is the low nibble of byte j. For FP8,
-            float8_e4m3fn [N, K].
+            float8_e4m3fn [N, K]. For integers, unsigned codes in uint8: [N, K / 2] likewise, or [N, K].
         scales: Not swizzled. For nvfp4, float8_e4m3fn [N, K / 16]. For MX, uint8 or float8_e8m0fnu
             [N, K / 32]. Otherwise one of those two types, float32, bfloat16 or float16: for fp8_block
             [ceil(N / 128), ceil(K / 128)], or [N, ceil(K / 128)] for the 1 x 128 blocks of tokens; for
-            fp8_channel [N] or [N, 1]; and for fp8_tensor [] or [1].
+            fp8_channel [N] or [N, 1]; and for fp8_tensor [] or [1]. For integers, floats of either sign
+            [N, ceil(K / G)], where the group G is 32, 64, 128 or K.
         global_scale: For nvfp4 alone. One value, or one for each matrix, that multiplies on decoding.
+        zeros: For integers alone, whose weights are (code - zero) x scale. uint8, in the shape of the scales.
+            The default is 8 for int4, and 128 for int8.
     """
+
+    global_scale: torch.Tensor | None = None
+    zeros: torch.Tensor | None = None
 
     def __init__(
         self,
@@ -68,6 +79,7 @@ class QuantizedTensor:
         data: torch.Tensor,
         scales: torch.Tensor,
         global_scale: torch.Tensor | float | None = None,
+        zeros: torch.Tensor | None = None,
     ) -> None:
         traits = _traits_of(format)
         check_tensors(data=data, scales=scales)
@@ -83,6 +95,7 @@ class QuantizedTensor:
         _check_row_length("data", self.shape[-1], format)
         self.scales = _as_scales(scales.detach().resolve_neg(), self.shape, format)
         self.global_scale = _as_global_scale(global_scale, self.data, format)
+        self.zeros = None if zeros is None else _as_zeros(zeros, self.scales, format)
 
     @property
     def shape(self) -> torch.Size:
@@ -91,17 +104,30 @@ class QuantizedTensor:
         return torch.Size((*rows, row_bytes * _FORMATS[self.format].weights_per_byte))
 
     @property
+    def group_size(self) -> int | None:
+        """Of integer weights. None if a row is one group, and in the other formats."""
+        count, k = self.scales.shape[-1:], self.shape[-1]
+        if not _FORMATS[self.format].is_integer or count[0] <= 1:
+            return None
+        return next(size for size in GROUP_SIZES if -(-k // size) == count[0])
+
+    @property
     def device(self) -> torch.device:
         return self.data.device
 
     def to(self, device: torch.device | str | int) -> "QuantizedTensor":
         """The same matrices on a device, copied only if they are elsewhere."""
         device = torch.device(device)
-        global_scale = None if self.global_scale is None else self.global_scale.to(device)
-        return QuantizedTensor(self.format, self.data.to(device), self.scales.to(device), global_scale)
+        return self._map(lambda member: member.to(device))
+
+    def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "QuantizedTensor":
+        global_scale, zeros = (
+            None if each is None else change(each) for each in (self.global_scale, self.zeros)
+        )
+        return QuantizedTensor(self.format, change(self.data), change(self.scales), global_scale, zeros)
 
     def dequantize(self) -> torch.Tensor:
-        """The values in float32: code x (scale x global_scale)."""
+        """The values in float32: code x (scale x global_scale), or (code - zero) x scale."""
         out = torch.empty(self.shape, dtype=torch.float32, device=self.device)
         lib.dequantize_matrices(as_fields(self), out)
         return out
@@ -116,11 +142,12 @@ def quantize(
     *,
     block: tuple[int, int] | None = None,
     scale: torch.Tensor | float | None = None,
+    group_size: int | None = None,
 ) -> QuantizedTensor:
     """Quantises floating-point [N, K] or [E, N, K] weights or tokens on their device, each matrix apart.
 
     The rules are ModelOpt's for nvfp4, rceil for MX, DeepGEMM's for fp8_block, and compressed-tensors' for
-    the other two. On a GPU this is one launch, which is not waited for and can be captured in a graph.
+    the others. On a GPU this is one launch, which is not waited for and can be captured in a graph.
 
     NaN and infinity stay so, in a code or in a scale, and layers refuse such weights. On the CPU, one that
     would spoil the scale of a whole matrix is refused at once.
@@ -130,6 +157,7 @@ def quantize(
         block: (1, 128) gives fp8_block the blocks of tokens, in place of the (128, 128) of weights.
         scale: For nvfp4 and fp8_tensor, a stored scale to use in place of one from the largest value: one
             value, or one for each matrix. A number has to be copied to a GPU first, and a tensor does not.
+        group_size: For int4 and int8: 32, 64, 128, which is the default, or -1 for a whole row.
     """
     has_ue8m0_blocks = as_name("format", format) == "fp8_block_ue8m0"
     if has_ue8m0_blocks:
@@ -146,7 +174,7 @@ def quantize(
 
     data_shape = (*w.shape[:-1], w.shape[-1] // traits.weights_per_byte)
     data = w.new_empty(data_shape, dtype=traits.data_dtypes[0])
-    scale_grid = _scale_grid(w.shape, _chosen_block(block, format))
+    scale_grid = _scale_grid(w.shape, _chosen_block(block, group_size, format))
     matrix_scales = _matrix_scales(scale, w, format)
     if format == "fp8_tensor" and matrix_scales is not None:
         result = QuantizedTensor(format, data, matrix_scales)
@@ -170,15 +198,15 @@ def quantize_tokens(x: torch.Tensor, input_format: str, scale: torch.Tensor | No
 def as_fields(matrices: QuantizedTensor | torch.Tensor) -> Fields:
     """How the library takes matrices in any format. A plain tensor is bfloat16 or float16."""
     if isinstance(matrices, torch.Tensor):
-        return PLAIN_FORMATS[matrices.dtype], matrices.detach(), None, None
+        return PLAIN_FORMATS[matrices.dtype], matrices.detach(), None, None, None
     scales = matrices.scales
     if scales.dtype == torch.float8_e8m0fnu:
         scales = scales.view(torch.uint8)
-    return matrices.format, matrices.data, scales, matrices.global_scale
+    return matrices.format, matrices.data, scales, matrices.global_scale, matrices.zeros
 
 
 def scale_block(format: str) -> _Block:
-    """Of quantised weights."""
+    """Of quantised weights. For integers, the smallest."""
     return _FORMATS[format].blocks[0]
 
 
@@ -202,11 +230,15 @@ def _traits_of(format: str, *other_names: str) -> _Format:
 
 
 def _check_dtype(name: str, tensor: torch.Tensor, format: str, dtypes: tuple[torch.dtype, ...]) -> None:
-    if tensor.dtype not in dtypes:
-        raise TypeError(
-            f"{name} has dtype {tensor.dtype}, but {format} needs {' or '.join(map(str, dtypes))}. "
-            f"If it holds such bytes, pass {name}.view({dtypes[0]})."
-        )
+    if tensor.dtype in dtypes:
+        return
+    remedy = f"If it holds such bytes, pass {name}.view({dtypes[0]})."
+    if format in INTEGER_FORMATS and tensor.dtype == torch.int8 and name != "scales":
+        change = "^ 0x80" if format == "int8" else "^ 0x88" if name == "data" else "+ 8"
+        remedy = f"If it is in two's complement, pass {name}.view(torch.uint8) {change}."
+    raise TypeError(
+        f"{name} has dtype {tensor.dtype}, but {format} needs {' or '.join(map(str, dtypes))}. {remedy}"
+    )
 
 
 def _check_device(name: str, tensor: torch.Tensor, data: torch.Tensor) -> None:
@@ -217,14 +249,26 @@ def _check_device(name: str, tensor: torch.Tensor, data: torch.Tensor) -> None:
 def _check_row_length(name: str, k: int, format: str) -> None:
     multiple = _FORMATS[format].k_multiple
     if k % multiple != 0:
+        reason = "to fill its bytes" if format in INTEGER_FORMATS else "its scale block"
         raise ValueError(
             f"{name} has {k} weights in a row, but {format} needs a multiple of {multiple}, "
-            f"its scale block. Pad the rows with zeros to {k + -k % multiple}."
+            f"{reason}. Pad the rows with zeros to {k + -k % multiple}."
         )
 
 
-def _chosen_block(block: tuple[int, int] | None, format: str) -> _Block:
+def _chosen_block(block: tuple[int, int] | None, group_size: int | None, format: str) -> _Block:
     blocks = _FORMATS[format].blocks
+    if format in INTEGER_FORMATS:
+        if block is not None:
+            raise ValueError(f"block is {block!r}, which {format} does not have. Give group_size instead.")
+        size = DEFAULT_GROUP_SIZE if group_size is None else as_integer("group_size", group_size)
+        if size not in (*GROUP_SIZES, -1):
+            raise ValueError(f"group_size is {size}, but must be 32, 64, 128, or -1 for a whole row.")
+        return 1, None if size == -1 else size
+    if group_size is not None:
+        raise ValueError(
+            f"group_size is given, but only integers have groups, and not {format}. Leave it out."
+        )
     if block is None:
         return blocks[0]
     if isinstance(block, tuple | list) and tuple(block) in blocks:
@@ -254,6 +298,20 @@ def _as_scales(scales: torch.Tensor, shape: torch.Size, format: str) -> torch.Te
         f"scales has shape {list(scales.shape)}, but {format} weights of shape {list(shape)} need "
         f"{', or '.join(choices)}, not swizzled."
     )
+
+
+def _as_zeros(zeros: torch.Tensor, scales: torch.Tensor, format: str) -> torch.Tensor:
+    if format not in INTEGER_FORMATS:
+        raise ValueError(f"zeros is given, but {format} has none. Leave it out.")
+    check_tensors(zeros=zeros)
+    _check_dtype("zeros", zeros, format, (torch.uint8,))
+    _check_device("zeros", zeros, scales)
+    if zeros.shape != scales.shape:
+        raise ValueError(
+            f"zeros has shape {list(zeros.shape)}, but must be {list(scales.shape)}, like the scales. "
+            "Give one zero point to a byte."
+        )
+    return zeros.resolve_neg()
 
 
 def _as_global_scale(

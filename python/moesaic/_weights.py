@@ -59,6 +59,7 @@ class MoeWeights:
             has_gate_bias=has_gate_bias,
             has_up_bias=has_up_bias,
             has_down_bias=has_down_bias,
+            has_small_groups=_has_small_groups([self.up, self.gate, self.down]),
         )
 
     def fields(self, device: torch.device) -> list[Any]:
@@ -89,6 +90,7 @@ class LinearWeights:
             out_features=sum(part.shape[0] for part in self.parts),
             num_parts=len(self.parts),
             has_bias=self.bias is not None,
+            has_small_groups=_has_small_groups(self.parts),
         )
 
     def fields(self, device: torch.device) -> list[Any]:
@@ -98,6 +100,12 @@ class LinearWeights:
 
 def format_of(matrices: Matrices) -> str:
     return matrices.format if isinstance(matrices, QuantizedTensor) else PLAIN_FORMATS[matrices.dtype]
+
+
+def _has_small_groups(matrices: Sequence[Matrices | None]) -> bool:
+    """The first has the layer's format."""
+    is_int4 = isinstance(matrices[0], QuantizedTensor) and matrices[0].format == "int4"
+    return is_int4 and any(isinstance(each, QuantizedTensor) and each.group_size == 32 for each in matrices)
 
 
 def moved(tensor: torch.Tensor | None, device: torch.device) -> torch.Tensor | None:

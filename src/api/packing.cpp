@@ -25,7 +25,7 @@ struct Placement {
   const GemmLayout& gemm;
   int first_packed_row;
   bool is_interleaved;
-  std::vector<int> mx_offsets;  // For each expert.
+  std::vector<int> scale_offsets;  // For each expert.
 };
 
 class Checker {
@@ -34,6 +34,7 @@ class Checker {
 
   void check_weights(const Projection& projection) const {
     const MatrixStack& matrices = projection.matrices;
+    if (is_integer(matrices.format)) return check_groups(projection);
     const auto weight = worker_.first(FindBadWeight{matrices}, matrices.shape);
     if (!weight) return;
     const std::string& name = projection.name;
@@ -78,10 +79,12 @@ class Checker {
            "inputs.");
   }
 
-  // The exponent to take out of each matrix's scales. It is zero unless they are MX, and large.
-  [[nodiscard]] std::vector<int> find_mx_offsets(const Projection& projection, Packing packing) const {
+  // The exponent to take out of each matrix's scales. It is zero unless they are integers', or MX and large.
+  [[nodiscard]] std::vector<int> find_scale_offsets(const Projection& projection, Packing packing) const {
     const MatrixStack& matrices = projection.matrices;
     std::vector<int> offsets(matrices.shape.matrix);
+    for (int64_t idx = 0; is_integer(matrices.format) && idx < matrices.shape.matrix; ++idx)
+      offsets[idx] = static_cast<int>(-worker_.least(FindIntegerOffset{matrices.slice(idx, 1)}));
     if (!is_mx(matrices.format) || is_mxfp4_as_fp8(packing) ||
         worker_.least(FindMxOffset{matrices}) == kNotFound)
       return offsets;
@@ -106,6 +109,19 @@ class Checker {
   }
 
  private:
+  void check_groups(const Projection& projection) const {
+    const MatrixStack& matrices = projection.matrices;
+    const auto group = worker_.first(FindBadGroup{matrices}, matrices.num_blocks());
+    if (!group) return;
+    const std::string place = message(at_row(*group), ", group ", group->column);
+    if (const float scale = worker_.value(matrices.scales, *group); !is_integer_scale(scale)) {
+      refuse(projection.name, " has scale ", scale, place,
+             ", but it must be finite and of a size below 2^100.", kRepair);
+    }
+    refuse(projection.name, " has zero point ", int{worker_.byte(matrices.zeros, *group)}, place,
+           ", but those of int4 are from 0 to 15. Give one unsigned zero point to a byte.");
+  }
+
   [[nodiscard]] std::string for_expert(int64_t expert_idx) const {
     return is_linear_ ? "" : message(" for expert ", expert_idx);
   }
@@ -139,6 +155,14 @@ void check_fp8_blocks(const Projection& projection, int first_strip_row) {
   }
 }
 
+void check_group_size(const Projection& projection, Packing packing) {
+  const int64_t group = projection.matrices.block.columns();
+  if (const int least = traits_of(packing).least_group; group < least) {
+    refuse(projection.name, " has groups of ", group, ", but the layer was built for groups of ", least,
+           " or more. Build another layer.");
+  }
+}
+
 std::vector<Placement> check_and_place(const LayerWeights& weights, const ExpertLayout& layout,
                                        const Worker& worker) {
   const Checker checker(worker, layout.is_linear());
@@ -149,10 +173,11 @@ std::vector<Placement> check_and_place(const LayerWeights& weights, const Expert
     int first_row = 0;
     for (const Projection& projection : owner.projections) {
       check_fp8_blocks(projection, is_interleaved ? 0 : first_row);
+      check_group_size(projection, layout.atom.packing);
       checker.check_weights(projection);
       checker.check_biases(projection);
       placements.push_back({projection, owner, gemm, first_row, is_interleaved,
-                            checker.find_mx_offsets(projection, layout.atom.packing)});
+                            checker.find_scale_offsets(projection, layout.atom.packing)});
       first_row += is_interleaved ? 1 : static_cast<int>(projection.matrices.shape.row);
     }
   };
@@ -162,9 +187,9 @@ std::vector<Placement> check_and_place(const LayerWeights& weights, const Expert
   return placements;
 }
 
-// Neighbours with the same offset are packed together, and that is nearly always all the experts.
+// Neighbours with the same offset are packed together. But for integers, that is nearly always all.
 void write(const Placement& placement, const ExpertLayout& layout, std::byte* packed, const Worker& worker) {
-  const std::vector<int>& offsets = placement.mx_offsets;
+  const std::vector<int>& offsets = placement.scale_offsets;
   const int row_step = placement.is_interleaved ? 1 : 2;
   for (auto begin = offsets.begin(); begin != offsets.end();) {
     const auto end = std::find_if(begin, offsets.end(), [&](int offset) { return offset != *begin; });
@@ -173,7 +198,7 @@ void write(const Placement& placement, const ExpertLayout& layout, std::byte* pa
       worker.run(PackRows{.matrices = placement.projection.matrices.slice(first.matrix, end - begin),
                           .biases = placement.projection.biases.from(first),
                           .input_scales = placement.owner.input_scales.from(first),
-                          .mx_offset = *begin,
+                          .scale_offset = *begin,
                           .first_row = first_row,
                           .row_step = row_step,
                           .first_packed_row = placement.first_packed_row + first_row,

@@ -12,6 +12,7 @@ namespace moesaic {
 // Writes every byte of `packed`, [E][layout.expert_bytes], and waits for `stream`. First it refuses, leaving
 // `packed` as it was:
 //   - NaN or infinite weights, scales and biases, negative block scales, and weights too large for BF16
+//   - integer weights with a zero point that is no code, or in smaller groups than the packing holds
 //   - an input scale that is not positive and finite
 //   - an MX matrix whose weights span too much to decode exactly
 //   - FP8 blocks of 1 x 128, and a block-FP8 part that does not start on a strip

@@ -22,6 +22,9 @@ void check_results(const QuantizedArgument& result, const Argument& source, bool
     members[idx].expect_apart_from(source);
     for (const Argument& later : members.subspan(idx + 1)) members[idx].expect_apart_from(later);
   }
+  if (is_integer(format)) members[1].expect_dtype({DType::kBf16});
+  if (result.as_stack().zeros.is_present())
+    refuse("out.zeros is given, but quantising is symmetric, and writes none. Leave it out.");
   if (format == Format::kFp8Block) members[1].expect_dtype({DType::kFp32, DType::kUint8});
   if (format == Format::kFp8Channel || format == Format::kFp8Tensor) {
     members[1].expect_dtype({DType::kFp32});

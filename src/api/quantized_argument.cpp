@@ -12,17 +12,24 @@ constexpr std::initializer_list<DType> kFp8ScaleTypes{DType::kFp32, DType::kBf16
                                                       DType::kUint8};
 constexpr ScaleBlock kTokenBlock{.log2_rows = 0, .log2_columns = 7};
 
-constexpr size_t num_members_of(Format format) {
-  return format == Format::kNvfp4 ? 3 : is_quantized(format) ? 2 : 1;
+bool has_zeros(const QuantizedView& view) { return is_integer(view.format) && is_given(view.zeros); }
+
+size_t num_members_of(const QuantizedView& view) {
+  return view.format == Format::kNvfp4 || has_zeros(view) ? 3 : is_quantized(view.format) ? 2 : 1;
 }
 
 // The data stands in for a member that the format lacks.
-Argument member_of(std::string_view name, const QuantizedView& view, size_t member_idx) {
-  const ArgumentName member_name{name, member_idx == 1 ? "scales" : "global_scale"};
-  const TensorView& member = member_idx == 1 ? view.scales : view.global_scale;
-  if (member_idx < num_members_of(view.format)) return {member_name, member};
-  if (member.data != nullptr) refuse(member_name, " is given, but ", view.format, " has none. Leave it out.");
+Argument member_of(ArgumentName name, const QuantizedView& view, const TensorView& member, bool is_expected) {
+  if (is_expected) return {name, member};
+  if (member.data != nullptr) refuse(name, " is given, but ", view.format, " has none. Leave it out.");
   return {name, view.data};
+}
+
+Argument last_member_of(std::string_view name, const QuantizedView& view) {
+  const Argument global_scale =
+      member_of({name, "global_scale"}, view, view.global_scale, view.format == Format::kNvfp4);
+  const Argument zeros = member_of({name, "zeros"}, view, view.zeros, has_zeros(view));
+  return has_zeros(view) ? zeros : global_scale;
 }
 
 }  // namespace
@@ -30,9 +37,10 @@ Argument member_of(std::string_view name, const QuantizedView& view, size_t memb
 QuantizedArgument::QuantizedArgument(std::string_view name, const QuantizedView& view)
     : name_(name),
       view_(view),
-      members_{Argument({name, is_quantized(view.format) ? "data" : ""}, view.data), member_of(name, view, 1),
-               member_of(name, view, 2)},
-      num_members_(num_members_of(view.format)) {
+      members_{Argument({name, is_quantized(view.format) ? "data" : ""}, view.data),
+               member_of({name, "scales"}, view, view.scales, is_quantized(view.format)),
+               last_member_of(name, view)},
+      num_members_(num_members_of(view)) {
   check_data();
   for (const Argument& member : members()) member.expect_device(view.data.device, "data");
   switch (view.format) {
@@ -49,6 +57,8 @@ QuantizedArgument::QuantizedArgument(std::string_view name, const QuantizedView&
       members_[1].expect_dtype(kFp8ScaleTypes);
       stack_.global_scales = one_for_each_matrix(members_[1], view.scales);
       break;
+    case Format::kInt4:
+    case Format::kInt8: check_groups(); break;
     case Format::kBf16:
     case Format::kFp16: break;
   }
@@ -58,9 +68,9 @@ void QuantizedArgument::check_data() {
   const FormatTraits traits = traits_of(view_.format);
   const Argument& data = members_[0];
   data.expect_dtype({traits.data_dtype});
-  data.expect_ndim(2, 3, traits.has_fp4_codes() ? "[N, K / 2] or [E, N, K / 2]" : "[N, K] or [E, N, K]");
+  data.expect_ndim(2, 3, traits.code_bits == 4 ? "[N, K / 2] or [E, N, K / 2]" : "[N, K] or [E, N, K]");
   std::ranges::copy_backward(data.shape(), shape_.end());
-  if (traits.has_fp4_codes()) shape_[2] *= 2;
+  if (traits.code_bits == 4) shape_[2] *= 2;
   if (shape_[2] % traits.k_multiple != 0) {
     refuse(name_, " has ", shape_[2], " weights in a row, but ", view_.format, " needs a multiple of ",
            traits.k_multiple, ", its scale block. Pad the rows with zeros.");
@@ -99,6 +109,24 @@ void QuantizedArgument::check_row_scales() {
   stack_.scales.strides.column = 0;
 }
 
+// The number of scales in a row tells the size of a group.
+void QuantizedArgument::check_groups() {
+  const Argument& scales = members_[1];
+  scales.expect_dtype({DType::kFp32, DType::kBf16, DType::kFp16});
+  const auto count_for = [&](ScaleBlock block) { return ceil_div(shape_[2], block.columns()); };
+  const int64_t count = scales.shape().empty() ? 0 : scales.shape().back();
+  const auto* found = std::ranges::find(kGroupBlocks, count, count_for);
+  stack_.block = found == kGroupBlocks.end() ? kGroupBlocks[1] : *found;
+  const std::array grid{shape_[0], shape_[1], count_for(stack_.block)};
+  scales.expect_shape(std::span(grid).last(shape().size()),
+                      ": one for every 128 weights of a row, or else for every 32, 64 or all of them");
+  stack_.scales = scales.as_stack();
+  if (!has_zeros(view_)) return;
+  members_[2].expect_dtype({DType::kUint8});
+  members_[2].expect_shape(scales.shape(), ", like the scales");
+  stack_.zeros = members_[2].as_stack();
+}
+
 // Axes of size 1 may follow.
 StridedStack QuantizedArgument::one_for_each_matrix(const Argument& scales, const TensorView& view) const {
   const std::span<const int64_t> sizes = scales.shape();
@@ -111,6 +139,9 @@ StridedStack QuantizedArgument::one_for_each_matrix(const Argument& scales, cons
 }
 
 void QuantizedArgument::pass_as_tokens(InputFormat input_format, LayerCall& call) const {
+  if (is_integer(view_.format)) {
+    refuse(name_, " is in ", view_.format, ", which is for weights alone. Pass 16-bit tokens.");
+  }
   const InputFormat rule =
       input_format == InputFormat::kFp8BlockUe8m0 ? InputFormat::kFp8Block : input_format;
   if (traits_of(view_.format).rule != rule) {

@@ -22,7 +22,7 @@ class QuantizedArgument {
 
   // [N, K] or [E, N, K], counting weights, not bytes.
   [[nodiscard]] std::span<const int64_t> shape() const { return std::span(shape_).last(view_.data.ndim); }
-  // Those that the format has, of data, scales and global_scale.
+  // Those that the format has, of data, scales, and global_scale or zeros.
   [[nodiscard]] std::span<const Argument> members() const { return std::span(members_).first(num_members_); }
   [[nodiscard]] const MatrixStack& as_stack() const { return stack_; }
 
@@ -33,6 +33,7 @@ class QuantizedArgument {
   void check_data();
   void check_block_scales(std::initializer_list<DType> dtypes);
   void check_row_scales();
+  void check_groups();
   [[nodiscard]] StridedStack one_for_each_matrix(const Argument& scales, const TensorView& view) const;
 
   std::string_view name_;

@@ -44,6 +44,12 @@ class Worker {
     });
   }
 
+  [[nodiscard]] uint8_t byte(const StridedStack& bytes, StackIndex index) const {
+    uint8_t copy = 0;
+    copy_to_host(&copy, &bytes.at<uint8_t>(index), sizeof copy);
+    return copy;
+  }
+
   void clear(std::byte* bytes, size_t num_bytes) const {
     if constexpr (build::kWithCuda) {
       if (is_gpu_) return gpu::clear(bytes, num_bytes, queue_);

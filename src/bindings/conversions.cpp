@@ -68,7 +68,7 @@ QuantizedView to_quantized(const ffi::Array<ffi::Any>& fields) {
     return to_view(name, tensor);
   };
   return {parse<Format>("format", fields[0].cast<std::string>()), member("data", 1), member("scales", 2),
-          member("global_scale", 3)};
+          member("global_scale", 3), member("zeros", 4)};
 }
 
 Stream current_stream(Device device) {

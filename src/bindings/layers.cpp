@@ -51,7 +51,8 @@ MoeConfig to_moe_config(const Config& config) {
       .has_expert_input_scales = field<bool>(config, "has_expert_input_scales"),
       .has_gate_bias = field<bool>(config, "has_gate_bias"),
       .has_up_bias = field<bool>(config, "has_up_bias"),
-      .has_down_bias = field<bool>(config, "has_down_bias")};
+      .has_down_bias = field<bool>(config, "has_down_bias"),
+      .has_small_groups = field<bool>(config, "has_small_groups")};
 }
 
 LinearConfig to_linear_config(const Config& config) {
@@ -61,7 +62,8 @@ LinearConfig to_linear_config(const Config& config) {
           .num_parts = field<int64_t>(config, "num_parts"),
           .dtype = field<DType>(config, "dtype"),
           .input_format = field<InputFormat>(config, "input_format"),
-          .has_bias = field<bool>(config, "has_bias")};
+          .has_bias = field<bool>(config, "has_bias"),
+          .has_small_groups = field<bool>(config, "has_small_groups")};
 }
 
 // From moesaic._weights.MoeWeights.fields().

@@ -26,8 +26,8 @@ ffi::Array<ffi::String> gpu_engines() {
   return names;
 }
 
-// For each: its name, whether its codes are FP4, the rows and the columns that share a scale, of which zero
-// is all, and what K is a multiple of.
+// For each: its name, the bits of a code, whether that is an integer, the rows and the columns that share
+// a scale, of which zero is all, and what K is a multiple of.
 ffi::Array<Fields> quantized_formats() {
   const auto size = [](int log2) { return log2 == ScaleBlock::kWhole ? 0 : 1 << log2; };
   ffi::Array<Fields> rows;
@@ -35,7 +35,7 @@ ffi::Array<Fields> quantized_formats() {
     const auto format = static_cast<Format>(idx);
     if (!is_quantized(format)) continue;
     const FormatTraits traits = traits_of(format);
-    rows.push_back({message(format), traits.has_fp4_codes(), size(traits.block.log2_rows),
+    rows.push_back({message(format), traits.code_bits, is_integer(format), size(traits.block.log2_rows),
                     size(traits.block.log2_columns), traits.k_multiple});
   }
   return rows;

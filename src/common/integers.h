@@ -30,6 +30,10 @@ __device__ inline uint32_t prmt(uint32_t low, uint32_t high, uint32_t indices) {
   asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(indices));
   return low;
 }
+__device__ inline uint32_t vabsdiff4(uint32_t first, uint32_t second) {
+  asm("vabsdiff4.u32.u32.u32 %0, %0, %1, %2;" : "+r"(first) : "r"(second), "r"(0));
+  return first;
+}
 #endif
 
 // (word & mask) | bits. Given two constants, a GPU's compiler would make two instructions of it.
@@ -49,6 +53,19 @@ constexpr uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t indices) {
   for (int idx = 0; idx < 4; ++idx)
     picked |= ((uint64_t{high} << 32 | low) >> (indices >> 4 * idx & 7) * 8 & 0xFF) << 8 * idx;
   return picked;
+}
+
+// |first - second|, byte by byte.
+constexpr uint32_t byte_distances(uint32_t first, uint32_t second) {
+#ifdef __CUDA_ARCH__
+  if (!__builtin_is_constant_evaluated()) return vabsdiff4(first, second);
+#endif
+  uint32_t distances = 0;
+  for (int bit = 0; bit < 32; bit += 8) {
+    const uint32_t a = first >> bit & 0xFF, b = second >> bit & 0xFF;
+    distances |= (a < b ? b - a : a - b) << bit;
+  }
+  return distances;
 }
 
 // value / divisor, for a value from 0 to kMaxQuotientValue. A GPU has no integer divider, and a chain

@@ -20,7 +20,7 @@ constexpr auto names_of(DType /*type*/) {
 }
 constexpr auto names_of(Format /*type*/) {
   return std::to_array<std::string_view>(
-      {"nvfp4", "mxfp4", "mxfp8", "fp8_block", "fp8_channel", "fp8_tensor", "bf16", "fp16"});
+      {"nvfp4", "mxfp4", "mxfp8", "fp8_block", "fp8_channel", "fp8_tensor", "bf16", "fp16", "int4", "int8"});
 }
 constexpr auto names_of(InputFormat /*type*/) {
   return std::to_array<std::string_view>(

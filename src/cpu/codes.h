@@ -1,4 +1,4 @@
-// Narrow floats as FP32, a vector at a time.
+// Narrow numbers as FP32, a vector at a time.
 //
 // The GPU moves a code into a BF16 number, where the smallest are subnormal. Intel's cores multiply those
 // very slowly, and Zen 3 somewhat so. Here a table first makes them normal, for the two codes of a word at
@@ -74,6 +74,11 @@ Floats widen(Words magnitudes) {
   constexpr auto kLeastNormal = std::bit_cast<float>(kRebias + (1U << 23));
   const auto rebiased = bits_as<Floats>(magnitudes + kRebias);
   return minimum(rebiased, 2 * rebiased - kLeastNormal);
+}
+
+// Of unsigned codes that have no other bit set.
+inline Floats integer_values(Words codes, Words zeros) {
+  return __builtin_convertvector(bits_as<SignedWords>(codes - zeros), Floats);
 }
 
 // Of the kLanes numbers at an address.

@@ -189,6 +189,61 @@ class Mxfp4AsFp8Decoder {
   Floats scales_[2];
 };
 
+// Consecutive words of four-bit codes belong to steps 0 to 3. Two columns of eight-bit ones make a group.
+template <class Weights>
+class IntegerDecoder {
+ public:
+  IntegerDecoder(const typename Weights::Atom& atom, int pair_idx) : atom_(atom), pair_idx_(pair_idx) {}
+
+  [[nodiscard]] Floats weights(int first_word, int row, int column) const {
+    constexpr int kBits = Weights::kBitsPerCode;
+    constexpr uint32_t kExcess = (133 << 7) * 0x00010001;  // Stored scales are for subnormal codes.
+    const auto of_words = [&](auto unpack) {
+      const auto of_step = [&](int step) { return Words{} + unpack(atom_.scales[pair_idx_], step); };
+      if constexpr (kBits == 8 || Weights::kAtomGroups == 1) return of_step(column);
+      return shuffle<two_of_each<0, 1>>(of_step(0), of_step(2));
+    };
+    const Words scales = of_words(Weights::unpack_scales) - kExcess;
+    const Words zeros = of_words(Weights::unpack_zeros) >> 16 * row & 0xFF;
+    const int bit = (column / 2 * 2 + row) * kBits;
+    const Words words = pair_words(atom_.codes[bit / 16], pair_idx_, first_word);
+    return integer_values(words >> (column % 2 * 16 + bit % 16) & ((1 << kBits) - 1), zeros) *
+           (row == 0 ? low_bf16(scales) : high_bf16(scales));
+  }
+
+ private:
+  const typename Weights::Atom& atom_;
+  int pair_idx_;
+};
+
+// Its words lie as those of Mxfp4AsFp8Decoder do.
+class Int4AsFp8Decoder {
+ public:
+  Int4AsFp8Decoder(const Int4AsFp8::Atom& atom, int pair_idx, int slice_idx)
+      : codes_(atom.codes[slice_idx]), pair_idx_(pair_idx) {
+    const Int4AsFp8::Groups& groups = atom.groups[pair_idx];
+    const int step = 2 * slice_idx;
+    for (int row = 0; row < 2; ++row) {
+      zeros_[row] =
+          shuffle<interleave_low>(Words{} + groups.zero(row, step), Words{} + groups.zero(row, step + 1));
+      scales_[row] = kE4m3Min * shuffle<interleave_low>(Floats{} + groups.scale(row, step),
+                                                        Floats{} + groups.scale(row, step + 1));
+    }
+  }
+
+  [[nodiscard]] Floats weights(int first_word, int row, int column) const {
+    const Words words = pair_words(codes_, pair_idx_, first_word);
+    return integer_values(words_of_row(words, words >> 4, row) >> 8 * column & 15, zeros_[row]) *
+           scales_[row];
+  }
+
+ private:
+  const std::array<LaneWords, kWarpLanes>& codes_;
+  int pair_idx_;
+  Words zeros_[2];
+  Floats scales_[2];
+};
+
 // For the packings of format/block_scaled.h. Each four words of a row come from one of a warp's lanes:
 //
 //   word of the four    0        1        2        3

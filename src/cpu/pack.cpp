@@ -114,7 +114,7 @@ template <class Weights, bool kIsOdd>
   if constexpr (!has_atom_scales(Weights::kPacking))
     scales = &matrices.scales.at<uint8_t>(matrices.block_of(first));
   const int64_t scale_stride = matrices.scales.strides.column;
-  const int pair_idx = packed_row % kStripRows / 2, mx_offset = pass.mx_offset;
+  const int pair_idx = packed_row % kStripRows / 2, scale_offset = pass.scale_offset;
 
   for (int64_t atom_idx = begin; atom_idx < end; ++atom_idx) {
     auto& atom = atoms[atom_idx];
@@ -130,7 +130,7 @@ template <class Weights, bool kIsOdd>
       constexpr int kNoBits = -Codes::kCodeShift;
       for (int block_idx = 0; block_idx < 2; ++block_idx) {
         const int stored = scales[(atom_idx * 2 + block_idx) * scale_stride];
-        const int byte = std::clamp(stored - mx_offset, kNoBits + 1, int{Weights::kMaxScaleByte});
+        const int byte = std::clamp(stored - scale_offset, kNoBits + 1, int{Weights::kMaxScaleByte});
         atom.scales[pair_idx] |=
             Weights::pack_scales(kIsOdd ? kNoBits : byte, kIsOdd ? byte : kNoBits, block_idx);
       }

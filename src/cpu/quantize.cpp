@@ -22,10 +22,12 @@ void find_matrix_scale(const Quantizer& quantizer, const QuantizeSteps& steps, i
   quantizer.matrix_scale(matrix_idx) = quantizer.matrix_scale_for(bits);
 }
 
-// A tile is a block of block FP8, and otherwise a row.
+// A tile is a block of block FP8, a group of integers, and otherwise a row.
 void quantize_tile(const Quantizer& quantizer, const QuantizeSteps& steps, ScaleBlock tile,
                    StackIndex place) {
   const MatrixStack& out = quantizer.out;
+  if (is_integer(out.format))
+    return quantizer.write_tile(tile, place, quantizer.tile_amax_bits(tile, place), 1);
   const StackIndex first{place.matrix, place.row * tile.rows(), place.column * tile.columns()};
   const int64_t length = std::min(tile.columns(), out.shape.column - first.column);
   const int64_t end_row = length == 0 ? 0 : std::min(first.row + tile.rows(), out.shape.row);
@@ -61,7 +63,8 @@ void quantize(const Quantizer& quantizer, const QuantizeSteps& steps) {
   }
   const int64_t num_runs = quantizer.num_runs().size();
   if (num_runs == 0) return;
-  const ScaleBlock tile = quantizer.out.format == Format::kFp8Block ? quantizer.out.block : kRow;
+  const Format format = quantizer.out.format;
+  const ScaleBlock tile = format == Format::kFp8Block || is_integer(format) ? quantizer.out.block : kRow;
   const StackIndex tiles = quantizer.num_tiles(tile);
 #pragma omp parallel for collapse(3) if (num_runs >= kMinParallelRuns)
   for (int64_t matrix = 0; matrix < tiles.matrix; ++matrix) {

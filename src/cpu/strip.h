@@ -26,11 +26,15 @@ static_assert(kSliceK == kAtomK);
 constexpr int staged_index(Packing packing, int k) {
   const auto at = [](int column, int word) { return column * kSliceWords + word; };
   switch (packing) {
+    case Packing::kInt4:
+    case Packing::kInt4By32:
     case Packing::kNvfp4:
     case Packing::kMxfp4: return at(k % 16 / 8 * 2 + k % 2, k % 8 / 2 * 4 + k / 16);
+    case Packing::kInt8:
     case Packing::kMxfp8:
     case Packing::kFp8: return at(k / 32 * 2 + k % 2, k % 8 / 2 * 4 + k % 32 / 8);
     case Packing::kFp8ForFp8: return at(k % 4, k / 4);
+    case Packing::kInt4AsFp8:
     case Packing::kMxfp4AsFp8:
     case Packing::kMxfp4AsFp8ByRow: return at(k % 4, k % 16 / 4 * 4 + k % 32 / 16 * 2 + k / 32);
     case Packing::kNvfp4ForFp4:

@@ -117,6 +117,11 @@ void with_reader(Packing packing, const auto& visit) {
       return visit.template operator()<AtomReader<Mxfp8ForFp8, DealtDecoder<Mxfp8ForFp8>>>();
     case Packing::kMxfp4AsFp8ByRow:  // Its atoms are the same.
     case Packing::kMxfp4AsFp8: return visit.template operator()<AtomReader<Mxfp4AsFp8, Mxfp4AsFp8Decoder>>();
+    case Packing::kInt4: return visit.template operator()<AtomReader<Int4, IntegerDecoder<Int4>>>();
+    case Packing::kInt4By32:
+      return visit.template operator()<AtomReader<Int4By32, IntegerDecoder<Int4By32>>>();
+    case Packing::kInt8: return visit.template operator()<AtomReader<Int8, IntegerDecoder<Int8>>>();
+    case Packing::kInt4AsFp8: return visit.template operator()<AtomReader<Int4AsFp8, Int4AsFp8Decoder>>();
     case Packing::kBf16: return visit.template operator()<RowReader<RowDecoder<Packing::kBf16>>>();
     case Packing::kFp16: return visit.template operator()<RowReader<RowDecoder<Packing::kFp16>>>();
   }

@@ -43,6 +43,7 @@ constexpr bool kShufflesBytes = false;  // The compiler would move them one by o
 
 using Floats [[gnu::vector_size(kLanes * 4)]] = float;
 using Words [[gnu::vector_size(kLanes * 4)]] = uint32_t;
+using SignedWords [[gnu::vector_size(kLanes * 4)]] = int32_t;
 using Halves [[gnu::vector_size(kLanes * 4)]] = uint16_t;
 using SignedHalves [[gnu::vector_size(kLanes * 4)]] = int16_t;
 using Bytes [[gnu::vector_size(kLanes * 4)]] = uint8_t;

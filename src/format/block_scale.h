@@ -87,4 +87,11 @@ constexpr BlockScale block_scale(InputFormat format, float amax, float stored_sc
   __builtin_unreachable();
 }
 
+// compressed-tensors' rule for symmetric integers, rounded to BF16 as it is for a model in that type.
+constexpr BlockScale integer_scale(int middle_code, float amax) {
+  const float rounded = bf16_value(bf16_code(amax / (static_cast<float>(middle_code) - 0.5F)));
+  const float scale = rounded == 0 ? 0x1p-23F : rounded;
+  return {bf16_code(scale), scale, scale, false};
+}
+
 }  // namespace moesaic

@@ -71,6 +71,34 @@ struct FindBadWeight {
   }
 };
 
+// Under this no integer weight is near BF16's limit, and the back ends can fold kDecodeFactor into a scale.
+constexpr bool is_integer_scale(float scale) { return magnitude(scale) < 0x1p100F; }
+
+// The first group of integer weights whose scale or zero point cannot be used, as a count of groups.
+struct FindBadGroup {
+  MatrixStack matrices;
+
+  [[nodiscard]] constexpr StackIndex extent() const { return matrices.num_blocks(); }
+
+  constexpr int64_t operator()(StackIndex group) const {
+    const bool is_code =
+        !matrices.zeros.is_present() || matrices.zeros.at<uint8_t>(group) < 2 * matrices.middle_code();
+    return is_code && is_integer_scale(matrices.scales.value(group)) ? kNotFound
+                                                                     : extent().count_before(group);
+  }
+};
+
+// Minus the exponent of the largest scale of integer weights, once that is rounded to BF16.
+struct FindIntegerOffset {
+  MatrixStack matrices;
+
+  [[nodiscard]] constexpr StackIndex extent() const { return matrices.num_blocks(); }
+
+  constexpr int64_t operator()(StackIndex group) const {
+    return 127 - std::max(bf16_code(magnitude(matrices.scales.value(group))) >> 7, 1);
+  }
+};
+
 // The first bias, or stored input scale, that cannot be used.
 struct FindBadValue {
   StridedStack values;

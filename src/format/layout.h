@@ -54,7 +54,11 @@ enum class Packing : uint8_t {
   kMxfp4ForFp8,
   kMxfp8ForFp8,
   kMxfp4AsFp8,
-  kMxfp4AsFp8ByRow
+  kMxfp4AsFp8ByRow,
+  kInt4,
+  kInt4By32,
+  kInt8,
+  kInt4AsFp8
 };
 
 struct AtomShape {
@@ -73,8 +77,8 @@ struct alignas(16) AtomScales {
 
 // A row's result is  accumulator x kDecodeFactor x (even or odd) x [row scale] x [input] + [bias].
 struct alignas(16) GemmScales {
-  // For even and odd rows: NVFP4's global scale, the power of two taken out of MX scales, per-tensor
-  // FP8's scale, and otherwise 1.
+  // For even and odd rows: NVFP4's global scale, the power of two taken out of MX or integer scales,
+  // per-tensor FP8's scale, and otherwise 1.
   float even, odd;
   // The stored scale of this GEMM's input, or 1. NVFP4 inputs are multiplied by it here. A static FP8
   // scale instead becomes the scale of each of the input's blocks.

@@ -49,6 +49,15 @@ struct E2m1AsE4m3 {
             and_or(word << 4, 0x80808080, pick_bytes(low, high, magnitudes >> 16))};
   }
 
+  static constexpr BareStep bare_step(const Atom& atom, int lane, int step) {
+    const auto row = [&](int parity) {
+      return as_e4m3(atom.codes[step / 2][lane][step % 2 * 2 + parity], 127);
+    };
+    const auto scale = [&](int parity) { return ue8m0_value(atom.scales[lane / 4][parity][step]); };
+    const auto even = row(0), odd = row(1);
+    return {{even[0], odd[0], even[1], odd[1]}, scale(0), scale(1)};
+  }
+
   static constexpr void pack(const RowOfAtom& row, Atom& atom) {
     for (int step = 0; step < kAtomSteps && row.has(step * kWeightsPerScale); ++step) {
       atom.scales[row.pair_idx()][row.idx() % 2][step] =
@@ -115,6 +124,7 @@ struct Mxfp4As : E2m1AsE4m3 {
                                          .takes_rounded_inputs = true,
                                          .has_row_scales = true,
                                          .sums_all_of_k = kPacking == Packing::kMxfp4AsFp8ByRow,
+                                         .decodes_to_fp8 = true,
                                          .layout_version = 2};
 
   static constexpr void finish_row(const PackedGemm& gemm, int row) {

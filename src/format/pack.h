@@ -20,7 +20,7 @@ namespace moesaic {
 struct PackRows {
   MatrixStack matrices;
   StridedStack biases, input_scales;
-  int mx_offset;
+  int scale_offset;
   int first_row, row_step, first_packed_row;
   ExpertLayout layout;
   GemmLayout gemm;
@@ -48,7 +48,7 @@ struct PackRows {
         copy_row(first, in_expert<uint16_t>(first, gemm.atoms_offset + int64_t{packed_row} * gemm.row_bytes));
       } else {
         const int64_t offset = gemm.atom_offset(strip_idx, atom_idx, layout.atom.bytes);
-        Weights::pack(RowOfAtom(matrices, first, packed_row % kStripRows, mx_offset),
+        Weights::pack(RowOfAtom(matrices, first, packed_row % kStripRows, scale_offset),
                       *in_expert<typename Weights::Atom>(first, offset));
       }
     });
@@ -67,7 +67,7 @@ struct PackRows {
   }
 
   constexpr void write_scales_and_bias(StackIndex first, int packed_row, bool with_header) const {
-    const float matrix_scale = matrices.global_scale(first.matrix) * two_to_the(mx_offset);
+    const float matrix_scale = matrices.global_scale(first.matrix) * two_to_the(scale_offset);
     const bool has_row_scales = gemm.row_scales_offset != 0;
     if (has_row_scales) {
       in_expert<float>(first, gemm.row_scales_offset)[packed_row] =

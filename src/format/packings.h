@@ -7,6 +7,7 @@
 
 #include "format/block_scaled.h"
 #include "format/fp8.h"
+#include "format/int.h"
 #include "format/layout.h"
 #include "format/mx.h"
 #include "format/mxfp4_as_fp8.h"
@@ -42,6 +43,10 @@ constexpr decltype(auto) with_packing(Packing packing, Visitor visit) {
     case Packing::kMxfp8ForFp8: return visit.template operator()<Mxfp8ForFp8>();
     case Packing::kMxfp4AsFp8: return visit.template operator()<Mxfp4AsFp8>();
     case Packing::kMxfp4AsFp8ByRow: return visit.template operator()<Mxfp4AsFp8ByRow>();
+    case Packing::kInt4: return visit.template operator()<Int4>();
+    case Packing::kInt4By32: return visit.template operator()<Int4By32>();
+    case Packing::kInt8: return visit.template operator()<Int8>();
+    case Packing::kInt4AsFp8: return visit.template operator()<Int4AsFp8>();
     case Packing::kBf16: return visit.template operator()<Bf16Rows>();
     case Packing::kFp16: return visit.template operator()<Fp16Rows>();
   }
@@ -62,6 +67,7 @@ constexpr bool is_block_scaled(Packing packing) {
 constexpr bool is_mxfp4_as_fp8(Packing packing) {
   return packing == Packing::kMxfp4AsFp8 || packing == Packing::kMxfp4AsFp8ByRow;
 }
+constexpr bool decodes_to_fp8(Packing packing) { return traits_of(packing).decodes_to_fp8; }
 // Whether each atom's products are summed apart, and then scaled in FP32.
 constexpr bool has_second_sums(Packing packing) {
   const PackingTraits traits = traits_of(packing);
@@ -79,7 +85,8 @@ constexpr AtomShape atom_shape(Packing packing) {
 }
 
 // `k` is the layer's longest.
-constexpr Packing packing_for(Format format, InputFormat input_format, int64_t k = 0) {
+constexpr Packing packing_for(Format format, InputFormat input_format, int64_t k = 0,
+                              bool has_small_groups = false) {
   const bool is_rounded = input_format != InputFormat::kNone;
   switch (format) {
     case Format::kNvfp4: return is_rounded ? Packing::kNvfp4ForFp4 : Packing::kNvfp4;
@@ -89,6 +96,10 @@ constexpr Packing packing_for(Format format, InputFormat input_format, int64_t k
       if (input_format == InputFormat::kFp8Channel && k <= kMaxSummedK) return Packing::kMxfp4AsFp8ByRow;
       return is_rounded ? Packing::kMxfp4AsFp8 : Packing::kMxfp4;
     case Format::kMxfp8: return is_rounded ? Packing::kMxfp8ForFp8 : Packing::kMxfp8;
+    case Format::kInt4:
+      if (is_rounded) return Packing::kInt4AsFp8;
+      return has_small_groups ? Packing::kInt4By32 : Packing::kInt4;
+    case Format::kInt8: return Packing::kInt8;
     case Format::kBf16: return Packing::kBf16;
     case Format::kFp16: return Packing::kFp16;
     case Format::kFp8Block:

@@ -19,7 +19,15 @@ struct PackingTraits {
   bool has_atom_scales = false;  // In a table of AtomScales.
   bool has_row_scales = false;   // Whatever the format.
   bool sums_all_of_k = false;    // In the FP8 tensor cores, which keep fewer bits than FP32 has.
+  bool decodes_to_fp8 = false;   // In registers. Such a policy has bare_step(), for irregular matrices.
+  int least_group = 0;           // Of integer weights.
   int layout_version = 1;        // Packed bytes are stored data, so this rises whenever they change.
+};
+
+// A lane's share of one step: E4M3 codes, and the FP32 scales of their sums.
+struct BareStep {
+  Fragment codes;
+  float even_scale, odd_scale;
 };
 
 // pack() ORs a row into an atom. A policy may also have finish_row(), for when a whole matrix has been

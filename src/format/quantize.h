@@ -94,7 +94,8 @@ struct Quantizer {
   // An empty row still has a run if it has a scale.
   [[nodiscard]] constexpr StackIndex num_runs() const {
     StackIndex runs = out.num_runs();
-    if (out.format == Format::kFp8Channel && runs.column == 0) runs.column = 1;
+    if (out.block.rows() == 1 && out.block.log2_columns == ScaleBlock::kWhole && runs.column == 0)
+      runs.column = 1;
     return runs;
   }
 
@@ -122,11 +123,15 @@ struct Quantizer {
   // Writes the run's codes, and its block's scale if it is the block's first.
   constexpr void write(StackIndex run, const Run& run_values, uint32_t block_amax_bits,
                        float matrix_scale) const {
-    const BlockScale scale = block_scale(rule, std::bit_cast<float>(block_amax_bits), matrix_scale);
+    const auto amax = std::bit_cast<float>(block_amax_bits);
+    const BlockScale scale = is_integer(out.format) ? integer_scale(out.middle_code(), amax)
+                                                    : block_scale(rule, amax, matrix_scale);
     const StackIndex first = start_of(run);
     if (out.scales.is_present() && starts_block(first)) {
       if (out.scales.dtype == DType::kFp32) {
         out.scales.at<float>(out.block_of(first)) = scale.value;
+      } else if (out.scales.dtype == DType::kBf16) {
+        out.scales.at<uint16_t>(out.block_of(first)) = static_cast<uint16_t>(scale.code);
       } else {
         out.scales.at<uint8_t>(out.block_of(first)) = static_cast<uint8_t>(scale.code);
       }
@@ -135,18 +140,24 @@ struct Quantizer {
     if (length <= 0) return;
 
     const Run units = in_units(run_values, scale);
-    if (out.has_fp4_codes()) {
-      std::array<uint32_t, kRunLength> codes{};  // A loop of its own, which a CPU's compiler can vectorise.
+    std::array<uint32_t, kRunLength> codes{};  // Loops of their own, which a CPU's compiler can vectorise.
+    if (is_integer(out.format)) {
+      for (int idx = 0; idx < kRunLength; ++idx) codes[idx] = integer_code(units[idx], out.middle_code());
+    } else if (out.has_fp4_codes()) {
       for (int idx = 0; idx < kRunLength; ++idx) codes[idx] = e2m1_code(units[idx]);
+    } else {
+      for (int idx = 0; idx < kRunLength; ++idx) codes[idx] = e4m3_code(units[idx]);
+    }
+    if (out.has_nibbles()) {
       Packet<uint8_t, kRunLength / 2> pairs{};
       for (int idx = 0; idx < kRunLength; idx += 2) {
         pairs[idx / 2] = static_cast<uint8_t>(codes[idx] | codes[idx + 1] << 4);
       }
       store(pairs, length / 2, out.byte_of(first), out.data.strides.column);
     } else {
-      Packet<uint8_t, kRunLength> codes{};
-      for (int idx = 0; idx < kRunLength; ++idx) codes[idx] = static_cast<uint8_t>(e4m3_code(units[idx]));
-      store(codes, length, out.byte_of(first), out.data.strides.column);
+      Packet<uint8_t, kRunLength> bytes{};
+      for (int idx = 0; idx < kRunLength; ++idx) bytes[idx] = static_cast<uint8_t>(codes[idx]);
+      store(bytes, length, out.byte_of(first), out.data.strides.column);
     }
   }
 

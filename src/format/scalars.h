@@ -63,6 +63,15 @@ constexpr uint32_t e4m3_code(float value) {
   return sign_bit(value) << 7 | code;
 }
 
+// Counted up from -middle_code. Saturates, and NaN gives the least. Floats near 1.5 x 2^23 are 1 apart, so
+// adding that does the rounding.
+constexpr uint32_t integer_code(float value, int middle_code) {
+  const auto least = static_cast<float>(-middle_code), most = static_cast<float>(middle_code - 1);
+  const float above_least = value > least ? value : least;
+  return magnitude_bits((above_least < most ? above_least : most) + 0x1.8p23F) - magnitude_bits(0x1.8p23F) +
+         middle_code;
+}
+
 constexpr float bf16_value(uint32_t code) { return std::bit_cast<float>(code << 16); }
 
 // Overflows to infinity.

@@ -78,18 +78,25 @@ struct StridedStack {
 };
 
 // Matrices in any format, as checkpoints hold them. A weight is element x (scale x global_scale), and a
-// scale that the format lacks is 1. Per-tensor FP8's only scale counts as its global scale.
+// scale that the format lacks is 1. Per-tensor FP8's only scale counts as its global scale. An integer
+// element is its code less its block's zero point.
 struct MatrixStack {
   Format format = Format::kNvfp4;
   StackIndex shape{};  // Counting weights, not bytes.
   ScaleBlock block{};
-  StridedStack data{}, scales{}, global_scales{};
+  StridedStack data{}, scales{}, global_scales{}, zeros{};
 
-  [[nodiscard]] constexpr bool has_fp4_codes() const { return data.dtype == DType::kUint8; }
+  [[nodiscard]] constexpr bool has_nibbles() const {
+    return data.dtype == DType::kUint8 && format != Format::kInt8;
+  }
+  [[nodiscard]] constexpr bool has_fp4_codes() const { return has_nibbles() && !is_integer(format); }
+  // Of integers: the zero point of symmetric weights, and half the number of codes.
+  [[nodiscard]] constexpr int middle_code() const { return has_nibbles() ? 8 : 128; }
 
   [[nodiscard]] constexpr MatrixStack slice(int64_t first_matrix, int64_t num_matrices) const {
     const StackIndex first{first_matrix, 0, 0}, size{num_matrices, shape.row, shape.column};
-    return {format, size, block, data.from(first), scales.from(first), global_scales.from(first)};
+    return {format,           size, block, data.from(first), scales.from(first), global_scales.from(first),
+            zeros.from(first)};
   }
 
   [[nodiscard]] constexpr StackIndex num_runs() const {
@@ -107,15 +114,20 @@ struct MatrixStack {
     return {weight.matrix, weight.row >> block.log2_rows, weight.column >> block.log2_columns};
   }
 
-  // Of an FP4 or FP8 weight.
+  // Of a quantised weight.
   [[nodiscard]] constexpr uint8_t& byte_of(StackIndex weight) const {
-    return data.at<uint8_t>({weight.matrix, weight.row, weight.column >> (has_fp4_codes() ? 1 : 0)});
+    return data.at<uint8_t>({weight.matrix, weight.row, weight.column >> (has_nibbles() ? 1 : 0)});
   }
   [[nodiscard]] constexpr uint32_t code(StackIndex weight) const {
-    return has_fp4_codes() ? byte_of(weight) >> (weight.column & 1) * 4 & 15 : byte_of(weight);
+    return has_nibbles() ? byte_of(weight) >> (weight.column & 1) * 4 & 15 : byte_of(weight);
+  }
+
+  [[nodiscard]] constexpr int zero(StackIndex weight) const {
+    return zeros.is_present() ? zeros.at<uint8_t>(block_of(weight)) : middle_code();
   }
 
   [[nodiscard]] constexpr float element(StackIndex weight) const {
+    if (is_integer(format)) return static_cast<float>(static_cast<int>(code(weight)) - zero(weight));
     return has_fp4_codes() ? e2m1_value(code(weight)) : data.value(weight);
   }
   [[nodiscard]] constexpr float scale(StackIndex weight) const {

@@ -1,6 +1,7 @@
 // The formats of checkpoints, as a table.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "moesaic/formats.h"
@@ -19,30 +20,35 @@ struct ScaleBlock {
 };
 
 struct FormatTraits {
-  DType data_dtype;  // kUint8 is two E2M1 codes.
-  ScaleBlock block;
+  DType data_dtype;
+  int code_bits;
+  ScaleBlock block;  // Integer weights may have any of kGroupBlocks, and this is the smallest.
   int k_multiple;
-  InputFormat rule;  // By which block_scale() quantises to it.
-
-  [[nodiscard]] constexpr bool has_fp4_codes() const { return data_dtype == DType::kUint8; }
+  InputFormat rule;  // By which block_scale() quantises to it, if tokens can be in it.
 };
+
+// The longest first.
+constexpr std::array<ScaleBlock, 4> kGroupBlocks{{{0, ScaleBlock::kWhole}, {0, 7}, {0, 6}, {0, 5}}};
 
 constexpr FormatTraits traits_of(Format format) {
   constexpr int kWhole = ScaleBlock::kWhole;
   switch (format) {
-    case Format::kNvfp4: return {DType::kUint8, {0, 4}, 16, InputFormat::kNvfp4};
-    case Format::kMxfp4: return {DType::kUint8, {0, 5}, 32, InputFormat::kMxfp4};
-    case Format::kMxfp8: return {DType::kFloat8E4m3, {0, 5}, 32, InputFormat::kMxfp8};
-    case Format::kFp8Block: return {DType::kFloat8E4m3, {7, 7}, 1, InputFormat::kFp8Block};
-    case Format::kFp8Channel: return {DType::kFloat8E4m3, {0, kWhole}, 1, InputFormat::kFp8Channel};
-    case Format::kFp8Tensor: return {DType::kFloat8E4m3, {kWhole, kWhole}, 1, InputFormat::kFp8Tensor};
-    case Format::kBf16: return {DType::kBf16, {kWhole, kWhole}, 1, InputFormat::kNone};
-    case Format::kFp16: return {DType::kFp16, {kWhole, kWhole}, 1, InputFormat::kNone};
+    case Format::kNvfp4: return {DType::kUint8, 4, {0, 4}, 16, InputFormat::kNvfp4};
+    case Format::kMxfp4: return {DType::kUint8, 4, {0, 5}, 32, InputFormat::kMxfp4};
+    case Format::kMxfp8: return {DType::kFloat8E4m3, 8, {0, 5}, 32, InputFormat::kMxfp8};
+    case Format::kFp8Block: return {DType::kFloat8E4m3, 8, {7, 7}, 1, InputFormat::kFp8Block};
+    case Format::kFp8Channel: return {DType::kFloat8E4m3, 8, {0, kWhole}, 1, InputFormat::kFp8Channel};
+    case Format::kFp8Tensor: return {DType::kFloat8E4m3, 8, {kWhole, kWhole}, 1, InputFormat::kFp8Tensor};
+    case Format::kInt4: return {DType::kUint8, 4, {0, 5}, 2, InputFormat::kNone};
+    case Format::kInt8: return {DType::kUint8, 8, {0, 5}, 1, InputFormat::kNone};
+    case Format::kBf16: return {DType::kBf16, 16, {kWhole, kWhole}, 1, InputFormat::kNone};
+    case Format::kFp16: return {DType::kFp16, 16, {kWhole, kWhole}, 1, InputFormat::kNone};
   }
   __builtin_unreachable();
 }
 
-constexpr bool is_quantized(Format format) { return traits_of(format).rule != InputFormat::kNone; }
+constexpr bool is_quantized(Format format) { return traits_of(format).code_bits < 16; }
+constexpr bool is_integer(Format format) { return format == Format::kInt4 || format == Format::kInt8; }
 constexpr bool is_mx(Format format) { return format == Format::kMxfp4 || format == Format::kMxfp8; }
 
 // For LayoutRequest. Only a linear layer has more than one part, and each may have a scale for all of it.

@@ -64,7 +64,8 @@ Engine choose_engine(const ExpertLayout& layout, Batch batch, const DeviceSpec& 
   }
   // A matrix this tall needs no fine tiles. These packings then gain 4%, where MXFP8's loses.
   const bool is_tall = layout.fc1.num_strips > 8 * gpu.num_sms;
-  const bool gains = is_fp8 || packing == Packing::kNvfp4 || packing == Packing::kMxfp4;
+  const bool gains = is_fp8 || packing == Packing::kNvfp4 || packing == Packing::kMxfp4 ||
+                     packing == Packing::kInt4 || packing == Packing::kInt4By32;
   if (may_be_wide && num_tokens > (is_tall ? kWarpgroupTokens : kNarrowTokens)) return Engine::kWgmmaWide;
   const bool is_decode = num_tokens <= (is_fp8 ? kOctetTokens : kNarrowTokens);
   const bool is_short = is_fp8 ? num_tokens <= kNarrowTokens && 2 * layout.fc1.num_strips <= gpu.num_sms
@@ -111,7 +112,7 @@ bool chooses_to_round_in_epilogue(const Work& work, const LaunchPlan& plan) {
   const int num_rows = work.typical_rows(plan.row_tile_tokens);
   const int num_tiles =
       ceil_div(work.num_pairs, num_rows) * ceil_div(work.spec.layout.fc1.num_strips, kMaxTileStrips);
-  const int fewest_rows = is_mxfp4_as_fp8(work.rules.packing) ? kNarrowTokens + 1 : 1;
+  const int fewest_rows = decodes_to_fp8(work.rules.packing) ? kNarrowTokens + 1 : 1;
   return fewest_rows <= num_rows && num_rows <= kEfficientTokens && num_tiles >= 2 * work.num_blocks;
 }
 
@@ -179,7 +180,7 @@ int choose_fc1_tile_strips(const Work& work, const LaunchPlan& plan) {
       strips /= 2;
     return strips;
   }
-  if (layout.is_linear() || work.rules.has_tokens_as_rows || is_mxfp4_as_fp8(layout.atom.packing) ||
+  if (layout.is_linear() || work.rules.has_tokens_as_rows || decodes_to_fp8(layout.atom.packing) ||
       work.num_pairs > 6 * layout.num_experts)
     return plan.fc2_tile_strips;
   constexpr int kHalf = kMaxTileStrips / 2;
@@ -201,8 +202,8 @@ int choose_num_stages(const Work& work, const LaunchPlan& plan, int most_rows, i
       2 * bytes_of(rules, {plan.fc2_tile_strips, num_rows, 1}) <= stage_bytes_for(kNumLarge, ring_bytes);
   if (work.spec.layout.fc1.num_atoms == 1) return kMaxStages;
   if (rules.has_tokens_as_rows) return kNumLarge;
-  if (!rules.splits_k && is_mxfp4_as_fp8(rules.packing) && plan.rounds_in_tiles) return kNumHuge;
-  if (!rules.splits_k && (work.spec.layout.is_linear() || is_mxfp4_as_fp8(rules.packing))) {
+  if (!rules.splits_k && decodes_to_fp8(rules.packing) && plan.rounds_in_tiles) return kNumHuge;
+  if (!rules.splits_k && (work.spec.layout.is_linear() || decodes_to_fp8(rules.packing))) {
     if (work.spec.layout.is_linear() && plan.k_parts == 1 &&
         2 * work.typical_fc1_tile(plan).num_strips <= kMaxTileStrips)
       return kNumHuge;

@@ -35,9 +35,11 @@ std::vector<InputFormat> input_formats_for(Format format) {
     case Format::kNvfp4: return {kNone, kNvfp4};
     case Format::kMxfp4: return {kNone, kMxfp4, kMxfp8, kFp8Block, kFp8BlockUe8m0, kFp8Channel};
     case Format::kMxfp8: return {kNone, kMxfp8};
+    case Format::kInt4:
     case Format::kFp8Block:
     case Format::kFp8Channel:
     case Format::kFp8Tensor: return {kNone, kFp8Block, kFp8BlockUe8m0, kFp8Channel, kFp8Tensor};
+    case Format::kInt8:
     case Format::kBf16:
     case Format::kFp16: return {kNone};
   }
@@ -49,6 +51,12 @@ Reason why_bad_pairing(Format format, InputFormat input_format) {
   if (std::ranges::find(allowed, input_format) != allowed.end()) return std::nullopt;
   return message("input_format is '", input_format, "', but no kernel pairs that with ", format,
                  " weights. Use ", one_of(allowed), ".");
+}
+
+Reason why_bad_groups(Format format, bool has_small_groups) {
+  if (!has_small_groups || format == Format::kInt4) return std::nullopt;
+  return message("has_small_groups is set, but only int4 needs it, and the format is ", format,
+                 ". Leave it unset.");
 }
 
 Reason why_bad_dtype(Format format, DType dtype) {
@@ -74,7 +82,8 @@ Reason why_bad_k(const char* name, int64_t size, Format format) {
   const int block = traits_of(format).k_multiple;
   if (size % block == 0) return std::nullopt;
   return message(name, " is ", size, ", but ", format, " needs a multiple of ", block,
-                 ", its scale block. Pad the weights with zeros to ", round_up(size, block), ".");
+                 is_integer(format) ? ", to fill its bytes" : ", its scale block",
+                 ". Pad the weights with zeros to ", round_up(size, block), ".");
 }
 
 Reason why_bad_activation(const Activation& activation) {
@@ -106,6 +115,7 @@ Reason why_bad_config(const MoeConfig& config) {
   }
   return first_of(
       {why_bad_pairing(config.format, config.input_format), why_bad_dtype(config.format, config.dtype),
+       why_bad_groups(config.format, config.has_small_groups),
        why_bad_k("hidden", config.hidden, config.format),
        why_bad_k("intermediate", config.intermediate, config.format), why_bad_activation(config.activation)});
 }
@@ -113,6 +123,7 @@ Reason why_bad_config(const MoeConfig& config) {
 Reason why_bad_config(const LinearConfig& config) {
   return first_of({why_bad_pairing(config.format, config.input_format),
                    why_bad_dtype(config.format, config.dtype),
+                   why_bad_groups(config.format, config.has_small_groups),
                    why_bad_k("in_features", config.in_features, config.format),
                    why_out_of_range("out_features", config.out_features, kMaxOutFeatures),
                    why_out_of_range("num_parts", config.num_parts, config.out_features)});

@@ -23,8 +23,8 @@ constexpr bool has_gate(Activation activation) { return activation.kind != Activ
 constexpr LayerSpec spec_of(const MoeConfig& config) {
   const LayoutRequest request{
       .kind = has_gate(config.activation) ? LayerKind::kGatedExperts : LayerKind::kUngatedExperts,
-      .atom = atom_shape(
-          packing_for(config.format, config.input_format, std::max(config.hidden, config.intermediate))),
+      .atom = atom_shape(packing_for(config.format, config.input_format,
+                                     std::max(config.hidden, config.intermediate), config.has_small_groups)),
       .hidden = static_cast<int>(config.hidden),
       .intermediate = static_cast<int>(config.intermediate),
       .num_experts = static_cast<int>(config.num_experts),
@@ -39,13 +39,13 @@ constexpr LayerSpec spec_of(const MoeConfig& config) {
 }
 
 constexpr LayerSpec spec_of(const LinearConfig& config) {
-  const LayoutRequest request{
-      .kind = LayerKind::kLinear,
-      .atom = atom_shape(packing_for(config.format, config.input_format, config.in_features)),
-      .hidden = static_cast<int>(config.in_features),
-      .intermediate = static_cast<int>(config.out_features),
-      .has_row_scales = needs_row_scales(config.format, config.num_parts),
-      .has_fc1_biases = config.has_bias};
+  const LayoutRequest request{.kind = LayerKind::kLinear,
+                              .atom = atom_shape(packing_for(config.format, config.input_format,
+                                                             config.in_features, config.has_small_groups)),
+                              .hidden = static_cast<int>(config.in_features),
+                              .intermediate = static_cast<int>(config.out_features),
+                              .has_row_scales = needs_row_scales(config.format, config.num_parts),
+                              .has_fc1_biases = config.has_bias};
   return {.layout = expert_layout(request), .input_format = config.input_format, .dtype = config.dtype};
 }
 

@@ -38,7 +38,7 @@ const Vector& code_values(DType dtype) {
                                        : fp16;
 }
 
-// Exact: a code and its scales have at most 30 significant bits between them.
+// Exact: a code and its scales have at most 32 significant bits between them.
 void decode_row(const MatrixStack& matrices, int64_t matrix_idx, int64_t row, std::span<double> values) {
   const double* table = code_values(matrices.data.dtype).data();
   const double global_scale = matrices.global_scale(matrix_idx);
@@ -47,7 +47,10 @@ void decode_row(const MatrixStack& matrices, int64_t matrix_idx, int64_t row, st
     const double scale = matrices.scale(first) * global_scale;
     const int64_t length = std::min(matrices.block.columns(), k - first.column);
     double* block = &values[first.column];
-    if (matrices.has_fp4_codes()) {
+    if (is_integer(matrices.format)) {
+      for (int64_t idx = 0; idx < length; ++idx)
+        block[idx] = matrices.element({matrix_idx, row, first.column + idx}) * scale;
+    } else if (matrices.has_fp4_codes()) {
       const uint8_t* pairs = &matrices.byte_of(first);
       for (int64_t idx = 0; idx < length / 2; ++idx) {
         const uint8_t pair = pairs[idx * stride];

@@ -50,18 +50,22 @@ inline StridedMatrix first_matrix(const StridedStack& stack) {
 // Matrices of zeros, with the memory behind their stack.
 class Matrices {
  public:
-  Matrices(Format format, StackIndex shape) : Matrices(format, shape, traits_of(format).block) {}
+  // Every packing of int4 holds groups of 64.
+  Matrices(Format format, StackIndex shape)
+      : Matrices(format, shape, format == Format::kInt4 ? ScaleBlock{0, 6} : traits_of(format).block) {}
   Matrices(Format format, StackIndex shape, ScaleBlock block)
       : stack{.format = format, .shape = shape, .block = block},
         data_(shape.size()),
         scales_(stack.num_blocks().size()),
-        global_scales_(shape.matrix, 1) {
+        global_scales_(shape.matrix, 1),
+        zeros_(scales_.size()) {
     stack.data = dense(data_.data(), shape, traits_of(format).data_dtype);
     const DType scale_dtype = format == Format::kNvfp4 ? DType::kFloat8E4m3
                               : is_mx(format)          ? DType::kUint8
                                                        : DType::kFp32;
     if (is_quantized(format) && format != Format::kFp8Tensor)
       stack.scales = dense(scales_.data(), stack.num_blocks(), scale_dtype);
+    if (is_integer(format)) stack.zeros = dense(zeros_.data(), stack.num_blocks(), DType::kUint8);
     if (format == Format::kNvfp4 || format == Format::kFp8Tensor) {
       stack.global_scales = dense(global_scales_.data(), {shape.matrix, 1, 1}, DType::kFp32);
     }
@@ -74,8 +78,8 @@ class Matrices {
       stack.data.at<uint16_t>(weight) = code;
       return;
     }
-    const int shift = stack.has_fp4_codes() && weight.column % 2 == 1 ? 4 : 0;
-    const uint32_t mask = (stack.has_fp4_codes() ? 0xF : 0xFF) << shift;
+    const int shift = stack.has_nibbles() && weight.column % 2 == 1 ? 4 : 0;
+    const uint32_t mask = (stack.has_nibbles() ? 0xF : 0xFF) << shift;
     stack.byte_of(weight) = (stack.byte_of(weight) & ~mask) | (code << shift & mask);
   }
 
@@ -86,7 +90,7 @@ class Matrices {
           is_quantized(stack.format) ? random() : code_of(uniform(random, -2, 2) * size, stack.data.dtype);
       set_code(stack.shape.nth(idx), stack.data.dtype == DType::kFloat8E4m3 && is_e4m3_nan(code) ? 0 : code);
     }
-    const float unit = size / (stack.has_fp4_codes() ? 3 : 100);
+    const float unit = size / (stack.has_nibbles() ? 3 : 100);
     const auto scale = [&] { return unit * uniform(random, 0.25, 2); };
     for (int64_t idx = 0; stack.scales.is_present() && idx < stack.num_blocks().size(); ++idx) {
       const StackIndex block = stack.num_blocks().nth(idx);
@@ -95,6 +99,10 @@ class Matrices {
         case DType::kUint8: stack.scales.at<uint8_t>(block) = ue8m0_code_up(scale()); break;
         default: stack.scales.at<float>(block) = scale(); break;
       }
+      if (!is_integer(stack.format)) continue;
+      auto& value = stack.scales.at<float>(block);
+      value = bf16_value(bf16_code(random() % 2 == 0 ? value : -value));
+      stack.zeros.at<uint8_t>(block) = random() % (2 * stack.middle_code());
     }
     std::ranges::generate(global_scales_, scale);
   }
@@ -104,16 +112,20 @@ class Matrices {
  private:
   std::vector<uint16_t> data_;
   std::vector<float> scales_, global_scales_;
+  std::vector<uint8_t> zeros_;
 };
 
 // A weight format, and an input format that gives it its packing.
 struct Pairing {
   Format format;
   InputFormat input_format = InputFormat::kNone;
+  bool has_small_groups = false;
 
-  [[nodiscard]] Packing packing() const { return packing_for(format, input_format); }
+  [[nodiscard]] Packing packing() const { return packing_for(format, input_format, 0, has_small_groups); }
   [[nodiscard]] DType dtype() const { return format == Format::kFp16 ? DType::kFp16 : DType::kBf16; }
-  [[nodiscard]] std::string name() const { return message(format, "_x_", input_format); }
+  [[nodiscard]] std::string name() const {
+    return message(format, has_small_groups ? "_by_32_x_" : "_x_", input_format);
+  }
 };
 
 struct Config {

@@ -59,7 +59,7 @@ Matrices blank_matrices(Format format, StackIndex shape, Random& random, bool ma
   const FormatTraits traits = traits_of(format);
   if (format == Format::kFp8Block && may_be_tokens && random() % 2 == 0) matrices.block.log2_rows = 0;
   matrices.data = {
-      {shape.matrix, shape.row, shape.column / (traits.has_fp4_codes() ? 2 : 1)}, traits.data_dtype, random};
+      {shape.matrix, shape.row, shape.column / (traits.code_bits == 4 ? 2 : 1)}, traits.data_dtype, random};
   if (has_stored_scale(traits.rule)) matrices.global_scales = {{shape.matrix, 1, 1}, DType::kFp32, random};
   if (is_quantized(format) && format != Format::kFp8Tensor) {
     const bool is_ue8m0 = is_mx(format) || (format == Format::kFp8Block && random() % 2 == 0);
@@ -161,7 +161,7 @@ TEST(CpuQuantize, NumbersOnAndBesideEveryTieRoundAsDefined) {
     Buffer values(shape, DType::kFp32, random);
     for_each_place(shape, [&](StackIndex place) {
       const auto bits = static_cast<uint32_t>((place.row << 19) + place.column % 3 - 1);
-      const float first = traits_of(format).has_fp4_codes() ? kE2m1Max : kE4m3Max;
+      const float first = traits_of(format).code_bits == 4 ? kE2m1Max : kE4m3Max;
       values.stack().at<float>(place) = place.column % 16 == 0 ? first : std::bit_cast<float>(bits);
     });
     Matrices blank = blank_matrices(format, shape, random);
@@ -217,7 +217,7 @@ TEST(CpuPack, RowsArePackedAsTheirAtomsWouldBe) {
       PackRows pass{.matrices = matrices.stack(),
                     .biases = biases.stack(),
                     .input_scales = {},
-                    .mx_offset = is_mx(format) ? any_of(random, {0, 9, 120}) : 0,
+                    .scale_offset = is_mx(format) ? any_of(random, {0, 9, 120}) : 0,
                     .first_row = is_gated ? 0 : parity,
                     .row_step = is_gated ? 1 : 2,
                     .first_packed_row = parity,

@@ -18,18 +18,23 @@
 namespace moesaic::cpu::test {
 namespace {
 
-constexpr std::array kOneOfEachPacking = {Pairing{Format::kNvfp4},
-                                          Pairing{Format::kMxfp4},
-                                          Pairing{Format::kMxfp8},
-                                          Pairing{Format::kFp8Block},
-                                          Pairing{Format::kFp8Block, InputFormat::kFp8Block},
-                                          Pairing{Format::kNvfp4, InputFormat::kNvfp4},
-                                          Pairing{Format::kMxfp4, InputFormat::kMxfp4},
-                                          Pairing{Format::kMxfp4, InputFormat::kMxfp8},
-                                          Pairing{Format::kMxfp8, InputFormat::kMxfp8},
-                                          Pairing{Format::kMxfp4, InputFormat::kFp8Channel},
-                                          Pairing{Format::kBf16},
-                                          Pairing{Format::kFp16}};
+constexpr std::array kOneOfEachPacking = {
+    Pairing{Format::kNvfp4},
+    Pairing{Format::kMxfp4},
+    Pairing{Format::kMxfp8},
+    Pairing{Format::kFp8Block},
+    Pairing{Format::kFp8Block, InputFormat::kFp8Block},
+    Pairing{Format::kNvfp4, InputFormat::kNvfp4},
+    Pairing{Format::kMxfp4, InputFormat::kMxfp4},
+    Pairing{Format::kMxfp4, InputFormat::kMxfp8},
+    Pairing{Format::kMxfp8, InputFormat::kMxfp8},
+    Pairing{Format::kMxfp4, InputFormat::kFp8Channel},
+    Pairing{Format::kInt4},
+    Pairing{Format::kInt4, InputFormat::kNone, /*has_small_groups=*/true},
+    Pairing{Format::kInt4, InputFormat::kFp8Block},
+    Pairing{Format::kInt8},
+    Pairing{Format::kBf16},
+    Pairing{Format::kFp16}};
 
 RunOptions options_for(size_t set_idx, int num_threads) {
   return {.instruction_set = &supported_instruction_sets()[set_idx], .num_threads = num_threads};
@@ -57,17 +62,17 @@ constexpr int kPatternRows = 256, kPatternK = 128;
 // time.
 class Pattern {
  public:
-  explicit Pattern(Format format)
-      : num_codes(!is_quantized(format)               ? 1 << 16
-                  : traits_of(format).has_fp4_codes() ? 16
-                                                      : 256),
-        num_scales(format == Format::kNvfp4      ? 127
-                   : is_mx(format)               ? 255
-                   : format == Format::kFp8Block ? 16
-                                                 : 1),
+  Pattern(Format format, ScaleBlock block)
+      : num_codes(!is_quantized(format)              ? 1 << 16
+                  : traits_of(format).code_bits == 4 ? 16
+                                                     : 256),
+        num_scales(format == Format::kNvfp4                            ? 127
+                   : is_mx(format)                                     ? 255
+                   : format == Format::kFp8Block || is_integer(format) ? 16
+                                                                       : 1),
         num_turns(is_quantized(format) ? ceil_div(num_scales, kTurnScales)
                                        : num_codes / (kPatternRows * kPatternK)),
-        matrices(format, {1, kPatternRows, kPatternK}),
+        matrices(format, {1, kPatternRows, kPatternK}, block),
         is_covered_(int64_t{num_codes} * num_scales) {}
 
   void fill(int turn) {
@@ -79,7 +84,10 @@ class Pattern {
       const int64_t code = (is_quantized(stack.format) ? idx * 5 + idx / 16 + weight.row / 2 * 37
                                                        : idx + turn * stack.shape.size()) %
                            num_codes;
-      if (stack.scales.dtype == DType::kFp32) {
+      if (is_integer(stack.format)) {
+        stack.scales.at<float>(block) = bf16_value(bf16_code(std::pow(-3.0F, static_cast<float>(scale) - 8)));
+        stack.zeros.at<uint8_t>(block) = (block.row / 2 + 5 * block.column + turn) % num_codes;
+      } else if (stack.scales.dtype == DType::kFp32) {
         stack.scales.at<float>(block) = std::pow(1e4F, static_cast<float>(scale) - 8);
       } else if (stack.scales.is_present()) {
         stack.scales.at<uint8_t>(block) = scale;
@@ -114,7 +122,8 @@ TEST_P(CpuPacking, DecodesEveryCodeAndScaleExactly) {
   const ExpertLayout layout =
       spec_of({.pairing = pairing_, .kind = kLinear, .hidden = kPatternK, .intermediate = kPatternRows})
           .layout;
-  Pattern pattern(pairing_.format);
+  Pattern pattern(pairing_.format, layout.atom.packing == Packing::kInt4 ? ScaleBlock{0, 6}
+                                                                         : traits_of(pairing_.format).block);
   const LayerWeights weights{.kind = kLinear, .fc1 = {.projections = {{.matrices = pattern.matrices.stack}}}};
 
   for (int turn = 0; turn < pattern.num_turns; ++turn) {

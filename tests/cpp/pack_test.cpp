@@ -30,10 +30,11 @@ using testing::ThrowsMessage;
 
 // Row-major matrices with the memory behind them. Every weight and scale starts as 1.
 struct Matrices {
-  Matrices(Format format, StackIndex shape) : format(format), shape(shape) {
+  Matrices(Format format, StackIndex shape) : Matrices(format, shape, traits_of(format).block) {}
+  Matrices(Format format, StackIndex shape, ScaleBlock block) : format(format), shape(shape) {
     const FormatTraits traits = traits_of(format);
-    const bool is_fp4 = traits.has_fp4_codes();
-    grid = MatrixStack{format, shape, traits.block}.num_blocks();
+    const bool is_fp4 = traits.code_bits == 4;
+    grid = MatrixStack{format, shape, block}.num_blocks();
     codes.assign(shape.size() / (is_fp4 ? 2 : 1), is_fp4 ? 0x22 : 0x38);
     halves.assign(shape.size(), format == Format::kBf16 ? 0x3F80 : 0x3C00);
     scale_bytes.assign(grid.size(), format == Format::kNvfp4 ? 0x38 : 127);
@@ -47,8 +48,14 @@ struct Matrices {
     };
     const FormatTraits traits = traits_of(format);
     if (!is_quantized(format)) return {format, tensor(halves.data(), traits.data_dtype, shape)};
-    const int64_t row_bytes = shape.column / (traits.has_fp4_codes() ? 2 : 1);
+    const int64_t row_bytes = shape.column / (traits.code_bits == 4 ? 2 : 1);
     const TensorView data = tensor(codes.data(), traits.data_dtype, {shape.matrix, shape.row, row_bytes});
+    if (!zeros.empty())
+      return {format,
+              data,
+              tensor(scales.data(), DType::kFp32, grid),
+              {},
+              tensor(zeros.data(), DType::kUint8, grid)};
     if (is_mx(format)) return {format, data, tensor(scale_bytes.data(), DType::kUint8, grid)};
     if (format != Format::kNvfp4) return {format, data, tensor(scales.data(), DType::kFp32, grid)};
     return {format, data, tensor(scale_bytes.data(), DType::kFloat8E4m3, grid),
@@ -69,13 +76,18 @@ struct Matrices {
     std::ranges::generate(scale_bytes, [&] { return is_mx(format) ? 100 + random() % 50 : random() % 0x7F; });
     std::ranges::generate(scales, real);
     std::ranges::generate(global_scales, real);
+    if (is_integer(format)) {
+      zeros.resize(scales.size());
+      std::ranges::generate(zeros, [&] { return random() % (1 << traits_of(format).code_bits); });
+      for (float& scale : scales) scale = bf16_value(bf16_code(random() % 2 == 0 ? scale : -scale));
+    }
     biases.resize(shape.matrix * shape.row);
     std::ranges::generate(biases, real);
   }
 
   Format format;
   StackIndex shape, grid{};
-  std::vector<uint8_t> codes, scale_bytes;
+  std::vector<uint8_t> codes, scale_bytes, zeros;
   std::vector<uint16_t> halves;
   std::vector<float> scales, global_scales, biases;
 };
@@ -83,11 +95,21 @@ struct Matrices {
 struct Storage {
   Format format;
   Packing packing;
+  ScaleBlock block = traits_of(format).block;
 };
+
+constexpr std::array kIntegerStorages{Storage{Format::kInt4, Packing::kInt4, {0, 6}},
+                                      Storage{Format::kInt4, Packing::kInt4, {0, 7}},
+                                      Storage{Format::kInt4, Packing::kInt4By32},
+                                      Storage{Format::kInt4, Packing::kInt4AsFp8},
+                                      Storage{Format::kInt4, Packing::kInt4AsFp8, {0, 7}},
+                                      Storage{Format::kInt8, Packing::kInt8},
+                                      Storage{Format::kInt8, Packing::kInt8, {0, ScaleBlock::kWhole}}};
 
 std::ostream& operator<<(std::ostream& text, Storage storage) {
   text << storage.format;
-  if (is_mxfp4_as_fp8(storage.packing)) return text << "_as_fp8";
+  if (is_integer(storage.format)) text << "_by_" << storage.block.columns();
+  if (decodes_to_fp8(storage.packing)) return text << "_as_fp8";
   if (storage.packing == Packing::kNvfp4ForFp4 || storage.packing == Packing::kMxfp4ForFp4)
     return text << "_for_fp4";
   return text << (is_block_scaled(storage.packing) || storage.packing == Packing::kFp8ForFp8 ? "_for_fp8"
@@ -110,8 +132,9 @@ class PackedLayer {
   PackedLayer(Storage storage, LayerKind kind, int num_experts, int k, const std::vector<int>& fc1_rows)
       : storage_(storage), kind_(kind) {
     for (const int num_rows : fc1_rows)
-      fc1.emplace_back(storage.format, StackIndex{num_experts, num_rows, k});
-    if (kind != LayerKind::kLinear) fc2.emplace_back(storage.format, StackIndex{num_experts, k, fc1_rows[0]});
+      fc1.emplace_back(storage.format, StackIndex{num_experts, num_rows, k}, storage.block);
+    if (kind != LayerKind::kLinear)
+      fc2.emplace_back(storage.format, StackIndex{num_experts, k, fc1_rows[0]}, storage.block);
   }
 
   void pack() {
@@ -179,6 +202,15 @@ int dealt_to(int column, int num_words) {
   throw std::logic_error(message("Nothing is dealt to column ", column));
 }
 
+template <class Weights>
+typename Weights::StepWords step_words(const typename Weights::Atom& atom, int lane, int step) {
+  typename Weights::StepWords words{};
+  for (int idx = 0, word = step * Weights::kStepWords; idx < Weights::kStepWords; ++idx, ++word) {
+    words[idx] = atom.codes[word / 4][lane][word % 4];
+  }
+  return words;
+}
+
 // Calls visit(position, value) for each weight, with the arithmetic of a kernel.
 template <class Weights, class Visit>
 void decode_atom(const typename Weights::Atom& atom, AtomScales scales, Visit visit) {
@@ -200,6 +232,24 @@ void decode_atom(const typename Weights::Atom& atom, AtomScales scales, Visit vi
           Weights::as_e4m3(atom.codes[step / 2][lane][step % 2 * 2 + reg % 2], folded)[reg / 2];
       visit(position, std::ldexp(double{e4m3_value(codes >> 8 * idx & 0xFF)}, byte - folded));
     });
+  } else if constexpr (Weights::kPacking == Packing::kInt4AsFp8) {
+    for_each_place_in_an_atom<4>([&](int lane, int step, int reg, int idx, AtomPosition position) {
+      const auto [codes, even, odd] = Weights::bare_step(atom, lane, step);
+      visit(position, e4m3_value(codes[reg] >> 8 * idx & 0xFF) * atom_scale(position.row) *
+                          (reg % 2 == 0 ? even : odd));
+    });
+  } else if constexpr (Weights::kTraits.least_group > 0) {
+    for_each_place_in_an_atom<2>([&](int lane, int step, int reg, int half, AtomPosition position) {
+      const auto of_row = [&](uint32_t pair) { return bf16_value(pair >> reg % 2 * 16); };
+      const float code =
+          bf16_value(Weights::unpack_codes(step_words<Weights>(atom, lane, step))[reg] >> 16 * half);
+      const float difference = code * (reg % 2 == 0 ? 1 : Weights::kOddCodeFactor) -
+                               of_row(Weights::unpack_zeros(atom.scales[lane / 4], step));
+      // Only the product is rounded, and that is left out here.
+      const float product =
+          bf16_value(bf16_code(difference)) * of_row(Weights::unpack_scales(atom.scales[lane / 4], step));
+      visit(position, product * atom_scale(position.row));
+    });
   } else if constexpr (is_block_scaled(Weights::kPacking)) {
     // Pair j of half h is in step 2h + j / 2, and is register 2 (j % 2) + parity of an m16n8k16 MMA. It must
     // be the weight of whichever token element it meets there.
@@ -216,10 +266,7 @@ void decode_atom(const typename Weights::Atom& atom, AtomScales scales, Visit vi
     });
   } else {
     for_each_place_in_an_atom<2>([&](int lane, int step, int reg, int half, AtomPosition position) {
-      typename Weights::StepWords words{};
-      for (int idx = 0, word = step * Weights::kStepWords; idx < Weights::kStepWords; ++idx, ++word) {
-        words[idx] = atom.codes[word / 4][lane][word % 4];
-      }
+      const auto words = step_words<Weights>(atom, lane, step);
       float scale = two_to_the(Weights::kCodeShift);
       if constexpr (!has_atom_scales(Weights::kPacking)) {
         scale =
@@ -328,7 +375,7 @@ void randomize(PackedLayer& layer) {
 // Weight (row, k) of a matrix gets code_at(row, k).
 template <class CodeAt>
 void set_codes(Matrices& matrices, CodeAt code_at) {
-  const bool is_fp4 = traits_of(matrices.format).has_fp4_codes();
+  const bool is_fp4 = traits_of(matrices.format).code_bits == 4;
   for (int64_t idx = 0; idx < std::ssize(matrices.codes); ++idx) {
     const StackIndex first = matrices.shape.nth(is_fp4 ? 2 * idx : idx);
     const uint32_t code = code_at(first.row, first.column);
@@ -382,6 +429,9 @@ INSTANTIATE_TEST_SUITE_P(Pack, EveryStorage,
                                          storage_of(Format::kBf16), storage_of(Format::kFp16)),
                          testing::PrintToStringParamName());
 
+INSTANTIATE_TEST_SUITE_P(PackIntegers, EveryStorage, testing::ValuesIn(kIntegerStorages),
+                         testing::PrintToStringParamName());
+
 TEST_P(EveryStorage, GateAndUpKeepTheirOwnScalesAndBiases) {
   for (const auto& [hidden, intermediate] : {std::pair{1, 1}, {201, 131}}) {
     const int num_rows = size_near(intermediate);
@@ -415,14 +465,63 @@ TEST_P(EveryStorage, EveryCodeDecodesInEveryPlace) {
   PackedLayer layer(GetParam(), LayerKind::kUngatedExperts, 1, 128, {512});
   Matrices& matrices = layer.fc1[0];
   set_codes(matrices, [&](int64_t row, int64_t k) {
-    const uint32_t code = (row / 2 + k) % (traits_of(format).has_fp4_codes() ? 16 : 256);
-    return is_e4m3_nan(code) ? 0 : code;
+    const uint32_t code = (row / 2 + k) % (traits_of(format).code_bits == 4 ? 16 : 256);
+    return is_e4m3_nan(code) && !is_integer(format) ? 0 : code;
   });
   for (uint32_t code = 0; code < 0x10000; ++code) {
     matrices.halves[code] =
         is_finite(format == Format::kBf16 ? bf16_value(code) : fp16_value(code)) ? code : 0;
   }
   expect_round_trip(layer);
+}
+
+// Each pair of rows has a zero point, and holds every code under scales of both signs.
+TEST(Pack, EveryIntegerCodeMeetsEveryZeroPoint) {
+  for (const Storage storage : kIntegerStorages) {
+    const int num_codes = 1 << traits_of(storage.format).code_bits;
+    PackedLayer layer(storage, LayerKind::kLinear, 1, 256, {4 * num_codes});
+    Matrices& matrices = layer.fc1[0];
+    set_codes(matrices, [&](int64_t row, int64_t k) { return (row / 4 + k) % num_codes; });
+    for (int64_t idx = 0; idx < matrices.grid.size(); ++idx) {
+      const int64_t row = matrices.grid.nth(idx).row;
+      matrices.zeros.push_back(row / 4);
+      matrices.scales[idx] = row % 4 < 2 ? 1 : -1;
+    }
+    expect_round_trip(layer);
+  }
+}
+
+// Every BF16 scale down to 2^-30 of the largest's power of two, whatever that is.
+TEST(Pack, EveryIntegerScaleInRangeIsKept) {
+  for (const Storage storage : kIntegerStorages) {
+    for (const int exponent : {-96, -7, 99}) {
+      PackedLayer layer(storage, LayerKind::kLinear, 1, 64, {31 * 128});
+      Matrices& matrices = layer.fc1[0];
+      for (int64_t idx = 0; idx < matrices.grid.size(); ++idx)
+        matrices.scales[idx] = bf16_value(((exponent - 30 + 127) << 7) + matrices.grid.nth(idx).row);
+      expect_round_trip(layer);
+    }
+  }
+}
+
+TEST(Pack, AnIntegerScaleThatIsZeroOrOutOfRangeGivesZeros) {
+  for (const Storage storage : kIntegerStorages) {
+    PackedLayer layer(storage, LayerKind::kLinear, 1, 32, {4});
+    layer.fc1[0].scales = {1, 0, 0x1p-31F, -0.0F};
+    layer.pack();
+    const auto matrix = unpack(layer, 0, layer.layout.fc1);
+    EXPECT_NE(matrix[0][0], 0);
+    for (int row = 1; row < 4; ++row) EXPECT_THAT(matrix[row], Each(0));
+  }
+}
+
+TEST(Pack, Int4ForFp8TokensIsIrregularOnlyWithSeveralGroupsInAnAtom) {
+  for (const ScaleBlock block : kGroupBlocks) {
+    PackedLayer layer({Format::kInt4, Packing::kInt4AsFp8, block}, LayerKind::kLinear, 1, 290, {19});
+    randomize(layer);
+    layer.pack();
+    EXPECT_EQ(layer.read<GemmScales>(0, 0).is_irregular, block.columns() < kFp8AtomK);
+  }
 }
 
 // Every scale comes in every place of a word too, with -0 in place of NaN.

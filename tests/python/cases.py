@@ -19,6 +19,8 @@ MAX_ERROR = 6e-3
 MAX_TOKEN_ERROR = 2e-2
 # A linear layer rounds once.
 MAX_LINEAR_ERROR = 3e-3
+# An integer weight is rounded to BF16 too, and so is its scale.
+MAX_INTEGER_LINEAR_ERROR = 4e-3
 # With an input format, a value near a tie may fall either way. If it decides a block's scale, the whole block
 # rounds differently, which can move one short token by a tenth.
 MAX_ROUNDED_ERROR, MAX_ROUNDED_TOKEN_ERROR = 2e-2, 0.15
@@ -100,7 +102,7 @@ def random_batch(num_tokens, top_k=2, shape=BASE, seed=0):
 
 def replaced(matrices, **members):
     """A QuantizedTensor with some other members."""
-    kept = {"data": matrices.data, "scales": matrices.scales, "global_scale": matrices.global_scale}
+    kept = {name: getattr(matrices, name) for name in ("data", "scales", "global_scale", "zeros")}
     return ms.QuantizedTensor(matrices.format, **(kept | members))
 
 

@@ -10,6 +10,7 @@ import torch
 import moesaic as ms
 from cases import (
     MAX_ERROR,
+    MAX_INTEGER_LINEAR_ERROR,
     MAX_LINEAR_ERROR,
     MAX_ROUNDED_ERROR,
     MAX_ROUNDED_TOKEN_ERROR,
@@ -30,6 +31,8 @@ INPUT_FORMATS = {
     "fp8_tensor": FP8_INPUTS,
     "bf16": [],
     "fp16": [],
+    "int4": FP8_INPUTS,
+    "int8": [],
 }
 # Stored scales under which values up to about 30 do not saturate.
 STORED_SCALES = {"nvfp4": 0.011, "fp8_tensor": 0.07}
@@ -52,6 +55,7 @@ PAIRINGS = [Pairing(format, input) for format, inputs in INPUT_FORMATS.items() f
 UNROUNDED = [Pairing(format) for format in INPUT_FORMATS]
 QUANTIZED = [pairing for pairing in UNROUNDED if pairing.format not in PLAIN_DTYPES]
 ROUNDED = [pairing for pairing in PAIRINGS if pairing.input_format]
+INTEGERS = [Pairing("int4"), Pairing("int4", "fp8_block"), Pairing("int8")]
 BLOCK_SCALED = [pairing for pairing in ROUNDED if pairing.input_format not in FP8_INPUTS]
 # Between them, these have every packed layout and every kind of scale on either operand.
 SAMPLE = [
@@ -64,6 +68,7 @@ SAMPLE = [
     Pairing("fp8_block"),
     Pairing("fp8_block", "fp8_block"),
     Pairing("fp8_channel", "fp8_channel"),
+    *INTEGERS,
     Pairing("bf16"),
     Pairing("fp16"),
 ]
@@ -132,11 +137,12 @@ class Case:
     def check(self, actual, expected=None):
         if self.arguments.get("input_format"):
             max_error, max_token_error = MAX_ROUNDED_ERROR, MAX_ROUNDED_TOKEN_ERROR
+        elif self.layer_type is ms.MoE:
+            max_error, max_token_error = MAX_ERROR, MAX_TOKEN_ERROR
         else:
-            max_error, max_token_error = (
-                MAX_ERROR if self.layer_type is ms.MoE else MAX_LINEAR_ERROR,
-                MAX_TOKEN_ERROR,
-            )
+            is_integer = getattr(self.arguments["weight"], "format", None) in ("int4", "int8")
+            max_error = MAX_INTEGER_LINEAR_ERROR if is_integer else MAX_LINEAR_ERROR
+            max_token_error = MAX_TOKEN_ERROR
         expected = self.expected if expected is None else expected.double()
         assert_close(actual, expected, dtype=self.dtype, max_error=max_error, max_token_error=max_token_error)
 
@@ -205,6 +211,10 @@ def linear_case(pairing, num_tokens, size=SIZE, *, biases=False, dtype=None, see
 # Each of these puts its values in the test's name.
 
 for_both_layers = pytest.mark.parametrize("make_case", [moe_case, linear_case], ids=["moe", "linear"])
+
+
+def of_floats(pairings):
+    return [pairing for pairing in pairings if not pairing.format.startswith("int")]
 
 
 def for_pairings(pairings):

@@ -141,7 +141,7 @@ def test_json_may_have_a_byte_order_mark(sharded_folder):
     [
         ({"layer": NUM_LAYERS}, f"layer is {NUM_LAYERS}, but this model's layers are 0 to {NUM_LAYERS - 1}"),
         ({"layer": -1}, "layer is -1"),
-        ({"format": "int4"}, "int4"),
+        ({"format": "int3"}, "int3"),
         ({"format": "bf16", "input_format": "mxfp8"}, "mxfp8"),
         ({"input_format": "nvfp4"}, "input_format is 'nvfp4', which needs calibrated scales"),
         (
@@ -175,7 +175,7 @@ def test_a_dense_layer_is_refused(settings, tmp_path):
         ({"model_type": "jamba"}, "model_type is 'jamba'.*granitemoe, qwen3_moe"),
         ({"model_type": None}, "model_type is missing"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'.*'silu'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quant_method is 'awq' in config.json"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method is 'hqq' in config.json"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "64"}, "hidden_size is '64'.*positive integer"),
         ({"norm_topk_prob": "false"}, "norm_topk_prob is 'false'.*bool"),

@@ -164,7 +164,7 @@ class TestDamage:
 @pytest.mark.parametrize(
     ("name", "key", "value", "message"),
     [
-        ("ct_nvfp4", "type", "int", r"config_groups\.\S+\.type is 'int'"),
+        ("ct_nvfp4", "type", "int", r"config_groups\.\S+\.strategy is 'tensor_group'"),
         ("ct_nvfp4", "group_size", 128, "which 4 bits by 'tensor_group' of 128 are not"),
         ("ct_fp8_tensor", "symmetric", False, "symmetric is False"),
         ("ct_fp8_block", "block_structure", [64, 64], r"block_structure is \[64, 64\]"),
@@ -178,7 +178,7 @@ class TestDamage:
         ("fp8", "weight_block_size", [1, 32], r"weight_block_size is \[1, 32\]"),
         ("fp8", "fmt", "e5m2", "fmt is 'e5m2'"),
         ("modelopt_nvfp4", "quant_algo", "NVFP4_AWQ", "quant_algo is 'NVFP4_AWQ'"),
-        ("gpt_oss", "quant_method", "gptq", "quant_method is 'gptq'"),
+        ("gpt_oss", "quant_method", "hqq", "quant_method is 'hqq'"),
     ],
 )
 def test_a_scheme_that_we_do_not_compute_is_named(name, key, value, message, tmp_path):

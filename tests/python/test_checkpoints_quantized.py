@@ -32,6 +32,15 @@ FORMATS = {
     "ct_stacked_nvfp4": ("nvfp4", "nvfp4", "nvfp4"),
     "ct_stacked_mxfp8": ("mxfp8", "mxfp8", "mxfp8"),
     "ct_stacked_gpt_oss": ("nvfp4", "nvfp4", "bf16"),
+    "ct_w4a16": ("int4", None, "bf16"),
+    "ct_w4a16_asym": ("int4", None, "int4"),
+    "ct_w4afp8": ("int4", "fp8_channel", "int4"),
+    "ct_w8a16": ("int8", None, "int8"),
+    "ct_w8a8": ("int8", None, "int8"),
+    "auto_round": ("int4", None, "int8"),
+    "awq": ("int4", None, "int4"),
+    "gptq": ("int4", None, "int4"),
+    "gptq_v2": ("int8", None, "int8"),
     "modelopt_nvfp4": ("nvfp4", "nvfp4", "nvfp4"),
     "modelopt_mxfp4": ("mxfp4", "mxfp4", "mxfp4"),
     "modelopt_w4a8_mxfp4": ("mxfp4", None, "mxfp4"),
@@ -47,7 +56,9 @@ FORMATS = {
     "deepseek_v4": ("mxfp4", "fp8_block_ue8m0", "fp8_block"),
     "gpt_oss": ("mxfp4", None, "bf16"),
 }
-ROUNDED = [name for name in FORMATS if re.match("ct_.*nvfp4|ct_fp8|modelopt_fp8", name) and FORMATS[name][1]]
+ROUNDED = [
+    name for name in FORMATS if re.match("ct_.*nvfp4|ct_(w4a)?fp8|modelopt_fp8", name) and FORMATS[name][1]
+]
 
 
 def expected(name):
@@ -237,7 +248,7 @@ def test_experts_in_two_formats_must_be_converted(copy_of, moesaic):
     assert relative_l2(load(folder, format="bf16")(values["x"]), values["y"]) < MAX_ERROR
 
 
-@pytest.mark.parametrize("name", ["modelopt_nvfp4", "ct_fp8_block", "gpt_oss"])
+@pytest.mark.parametrize("name", ["modelopt_nvfp4", "ct_fp8_block", "gpt_oss", "awq"])
 def test_quantised_weights_are_never_expanded(name, monkeypatch):
     monkeypatch.delattr(ms.QuantizedTensor, "dequantize")
     assert ms.from_pretrained(FOLDER / name).model.layers[0].mlp.experts.format == FORMATS[name][0]

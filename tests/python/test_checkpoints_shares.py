@@ -199,7 +199,7 @@ def test_nothing_outside_the_share_of_a_stacked_tensor_is_used(models, format, t
         ({"tp": (2, 2)}, r"tp is \(2, 2\), but its rank must be from 0 to 1"),
         ({"ep": (-1, 2)}, r"ep is \(-1, 2\), but its rank must be from 0 to 1"),
         ({"ep": (0, 0)}, r"ep is \(0, 0\), but its size must be at least 1"),
-        ({"tp": (0, 2), "format": "int4"}, "int4"),
+        ({"tp": (0, 2), "format": "int3"}, "int3"),
     ],
 )
 def test_a_bad_split_is_refused(folder, arguments, message):

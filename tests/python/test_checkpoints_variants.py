@@ -23,7 +23,7 @@ from tiny_models import (
 
 FOLDER = Path(__file__).parents[1] / "data/checkpoints"
 LOADERS = [ms.from_pretrained, lambda folder: ms.load_moe(folder, layer=0)]
-INT4 = {"weights": {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32}}
+INT3 = {"weights": {"type": "int", "num_bits": 3, "strategy": "group", "group_size": 32}}
 
 
 @pytest.fixture
@@ -69,9 +69,9 @@ def test_modelopts_entry_for_a_draft_layer_stops_nothing(algorithm, copy_of):
     assert outputs(folder) == outputs(FOLDER / "modelopt_mixed")
 
 
-def test_a_group_of_integers_is_refused_only_for_the_modules_that_it_covers(copy_of):
+def test_a_group_of_three_bits_is_refused_only_for_the_modules_that_it_covers(copy_of):
     settings = settings_of(folder := copy_of("ct_nvfp4"))
-    settings["config_groups"]["other"] = INT4 | {"targets": ["re:visual.*"]}
+    settings["config_groups"]["other"] = INT3 | {"targets": ["re:visual.*"]}
     edit_json(folder / "config.json", quantization_config=settings)
     assert outputs(folder) == outputs(FOLDER / "ct_nvfp4")
 
@@ -80,7 +80,7 @@ def test_a_group_of_integers_is_refused_only_for_the_modules_that_it_covers(copy
     key = "model.layers.0.self_attn.o_proj.weight_packed"
     edit_tensors(folder, lambda tensors: tensors.update({key: tensors[key].view(torch.int32)}))
     assert ms.load_moe(folder, layer=0).experts.format == "nvfp4"
-    with pytest.raises(ValueError, match=r"o_proj: .*other\.weights\.type is 'int'.*integers"):
+    with pytest.raises(ValueError, match=r"o_proj: .*other\.weights\.num_bits is 3 .*4 or 8"):
         ms.from_pretrained(folder)
 
 

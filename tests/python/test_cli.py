@@ -237,7 +237,7 @@ def test_bench_reports_what_does_not_fit(moesaic, monkeypatch, tokens, expected_
         ("bench --tokens 1,,8", "--tokens has ''"),
         ("bench --tokens -4", "--tokens has '-4'"),
         ("bench --shape small,huge", "no shape 'huge'"),
-        ("run --format int4", "int4"),
+        ("run --format int3", "int3"),
         ("run --format nvfp4,mxfp4", "'nvfp4,mxfp4'"),
         ("run --format mxfp4:mxfp8 --input-format mxfp4", "--input-format is mxfp4"),
         ("run --shape 64x40", "Cannot run 64x40 in nvfp4"),

@@ -81,7 +81,7 @@ def test_generate_names_what_is_wrong(moesaic, folder, monkeypatch, tmp_path):
 
     assert "has no tokenizer.json" in refusal(MIXED, "1")
     assert "makes no tokens" in refusal(folder, "", "--raw")
-    assert "int4" in refusal(folder, "1", "--format", "int4")
+    assert "int3" in refusal(folder, "1", "--format", "int3")
     assert "--max-tokens" in refusal(folder, "1", "--max-tokens", 0)
     (shutil.copytree(folder, broken := tmp_path / "model") / "chat_template.jinja").write_text("{% if")
     assert "Pass --raw" in refusal(broken, "1")

@@ -100,4 +100,4 @@ def test_inspect_says_whether_a_format_makes_the_model_fit(moesaic, monkeypatch,
     monkeypatch.setitem(sys.modules["moesaic.cli.inspect"]._GIGABYTES, "h100", 500e-6)
     assert "do not fit in 500.0 kB" in moesaic("inspect", folder, "--gpu", "H100").out
     assert "They fit in 500.0 kB" in moesaic("inspect", folder, "--gpu", "h100", "--format", "nvfp4").out
-    assert "int4" in moesaic("inspect", folder, "--format", "int4").err
+    assert "int3" in moesaic("inspect", folder, "--format", "int3").err

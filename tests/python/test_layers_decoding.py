@@ -7,7 +7,7 @@ import torch
 
 import moesaic as ms
 from cases import Batch
-from pairings import PAIRINGS, PLAIN_DTYPES, QUANTIZED, Pairing, for_pairings, in_format
+from pairings import PAIRINGS, PLAIN_DTYPES, QUANTIZED, Pairing, for_pairings, in_format, of_floats
 
 SIZE = 256
 ROW, COLUMN = torch.arange(SIZE)[:, None], torch.arange(SIZE)
@@ -73,7 +73,7 @@ def check_linear(backend, pairing, matrix, tokens_per_call):
 
 
 @pytest.mark.parametrize("tokens_per_call", [16, SIZE], ids="t{}".format)
-@for_pairings([pairing for pairing in PAIRINGS if pairing.input_format in (None, pairing.format)])
+@for_pairings([pairing for pairing in of_floats(PAIRINGS) if pairing.input_format in (None, pairing.format)])
 def test_through_a_linear_layer(backend, pairing, tokens_per_call):
     check_linear(backend, pairing, table(pairing.format), tokens_per_call)
 
@@ -85,7 +85,7 @@ def test_the_ends_of_the_mx_scales(backend, pairing, mx_scales):
 
 
 @pytest.mark.parametrize("name", ["up", "down"])
-@for_pairings(QUANTIZED)
+@for_pairings(of_floats(QUANTIZED))
 def test_through_an_expert(backend, pairing, name):
     """SiLU leaves a gate of 32 as it is, and the identity passes its input on."""
 

@@ -18,6 +18,7 @@ from pairings import (
     for_tokens,
     linear_case,
     moe_case,
+    of_floats,
     quantized_tokens,
     random_matrices,
 )
@@ -140,7 +141,7 @@ def test_a_workspace_serves_every_routing_and_one_more_token_is_refused_before_a
     assert out.isnan().all()
 
 
-@for_pairings([*UNROUNDED, Pairing("fp8_block", "fp8_block")])
+@for_pairings([*of_floats(UNROUNDED), Pairing("fp8_block", "fp8_block")])
 @for_both_layers
 def test_a_layer_holds_at_most_3_percent_more_than_the_checkpoint(make_case, pairing):
     case = make_case(pairing, 1, Size(1024, 256))

@@ -44,6 +44,12 @@ CHECKSUMS = {
     "fp8_tensor_x_fp8_block_ue8m0": [0x2BBC9ABF, 0x00031D97],
     "fp8_tensor_x_fp8_channel": [0x2BBC9ABF, 0x00031D97],
     "fp8_tensor_x_fp8_tensor": [0x2CEFB74C, 0x07503064],
+    "int4_x_16bit": [0xC5AEB156],
+    "int4_x_fp8_block": [0xBF8B3484],
+    "int4_x_fp8_block_ue8m0": [0xBF8B3484],
+    "int4_x_fp8_channel": [0xBF8B3484],
+    "int4_x_fp8_tensor": [0xCB42FF08],
+    "int8_x_16bit": [0xBA6A35C6],
     "bf16_x_16bit": [0xEFD0A922],
     "fp16_x_16bit": [0xC6C0B8D7],
 }

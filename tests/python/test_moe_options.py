@@ -18,6 +18,7 @@ from pairings import (
     for_tokens,
     in_format,
     moe_case,
+    of_floats,
 )
 
 # Each with its formula.
@@ -88,7 +89,7 @@ class TestActivations:
         case.check_on(backend)
 
     @for_tokens(3, 33, 1100)
-    @for_pairings(SAMPLE)
+    @for_pairings(of_floats(SAMPLE))  # Integers round a block's largest weight.
     def test_the_clamp_is_reached(self, backend, pairing, num_tokens):
         """A gate of 20 and an up of -30, which without the limit would give -600."""
         means = {"gate": 20, "up": -30, "down": 1}

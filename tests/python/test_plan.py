@@ -95,7 +95,7 @@ def test_the_default_is_this_machines_gpu_or_else_its_cpu():
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"format": "int4"}, "format is 'int4', which is not supported. Use nvfp4, mxfp4,"),
+        ({"format": "int3"}, "format is 'int3', which is not supported. Use nvfp4, mxfp4,"),
         ({"input_format": "fp8_block"}, "no kernel pairs that with nvfp4 weights. Use None or nvfp4."),
         ({"activation": "gelu"}, "activation is 'gelu'"),
         ({"dtype": torch.float32}, "dtype is torch.float32"),

@@ -335,7 +335,7 @@ def test_each_quantize_is_one_kernel_and_nothing_else():
 @pytest.mark.parametrize(
     ("w", "options", "error", "message"),
     [
-        (torch.zeros(4, 32), {"format": "int4"}, ValueError, "format is 'int4'.*nvfp4, mxfp4"),
+        (torch.zeros(4, 32), {"format": "int3"}, ValueError, "format is 'int3'.*nvfp4, mxfp4"),
         (torch.zeros(4, 32), {"format": "bf16"}, ValueError, "Pass a plain tensor"),
         (torch.zeros(4, 24), {"format": "nvfp4"}, ValueError, "24 weights in a row.*multiple of 16.*to 32"),
         (torch.zeros(4, 48), {"format": "mxfp8"}, ValueError, "48 weights in a row.*multiple of 32.*to 64"),

@@ -153,7 +153,7 @@ class TestFromPretrained:
     @pytest.mark.parametrize(
         ("arguments", "message"),
         [
-            ({"format": "int4"}, "int4"),
+            ({"format": "int3"}, "int3"),
             ({"dense_format": "bf16"}, "dense_format is 'bf16'"),
             ({"input_format": "mxfp8"}, "mxfp8"),
             ({"format": "nvfp4", "input_format": "nvfp4"}, "needs calibrated scales"),

@@ -87,8 +87,8 @@ class TestConfig:
             type(model).from_pretrained(
                 None, config=model.config, state_dict=model.state_dict(), quantization_config=ms.Config()
             )
-        with pytest.raises(ValueError, match="int4"):
-            ms.Config("int4")
+        with pytest.raises(ValueError, match="int3"):
+            ms.Config("int3")
 
 
 class TestOptions:

@@ -70,6 +70,7 @@ def test_a_reader_that_would_get_wrong_answers_is_named(name, format, reader, tm
     "name",
     [
         *("ct_fp8_block", "ct_fp8_channel", "ct_fp8_tensor", "ct_mxfp4", "ct_mxfp8"),
+        *("ct_w4a16_asym", "ct_w8a16"),
         *("modelopt_nvfp4", "modelopt_w4a16", "modelopt_mixed"),
     ],
 )
@@ -97,7 +98,7 @@ def test_modules_are_written_as_their_conventions_producer_writes_them(name, tmp
         assert (our_group[key] or {}) == stated
 
 
-@pytest.mark.parametrize("name", ["gpt_oss", "modelopt_mixed"])
+@pytest.mark.parametrize("name", ["gpt_oss", "modelopt_mixed", "awq"])
 def test_a_model_that_was_not_converted_keeps_its_convention(name, tmp_path):
     assert_loads_alike(ms.from_pretrained(CHECKPOINTS / name), tmp_path)
     assert tensors(tmp_path).keys() == tensors(CHECKPOINTS / name).keys()

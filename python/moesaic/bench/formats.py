@@ -51,9 +51,9 @@ class Formats(NamedTuple):
     @property
     def weight_bytes(self) -> float:
         """Roughly, for one weight and its share of the scales."""
-        if self.weights.endswith("fp4"):
+        if self.weights.endswith("4"):
             return 1 / 2 + 1 / 16
-        return 1 + 1 / 32 if "fp8" in self.weights else 2
+        return 1 + 1 / 32 if "8" in self.weights else 2
 
     def operand_dtype(self, device: torch.device) -> torch.dtype:
         """What the layer multiplies in."""

@@ -8,7 +8,14 @@ from typing import TypeVar, cast
 import torch
 
 from moesaic._experts import PLAIN_DTYPES, decode, encode, stored_bytes
-from moesaic._quantized import QuantizedTensor, cut_multiple, scale_block
+from moesaic._quantized import (
+    DEFAULT_GROUP_SIZE,
+    GROUP_SIZES,
+    INTEGER_FORMATS,
+    QuantizedTensor,
+    cut_multiple,
+    scale_block,
+)
 from moesaic._weights import Matrices
 
 EVERYTHING = slice(None)
@@ -16,20 +23,27 @@ MatricesT = TypeVar("MatricesT", bound=Matrices)
 
 
 def cut(name: str, matrix: Matrices, rows: slice = EVERYTHING, columns: slice = EVERYTHING) -> Matrices:
-    """A view of part of each matrix and its scales. It starts on a block's edge, or lies inside one."""
+    """A view of part of each matrix and its scales. It starts on a block's edge, or lies inside one.
+
+    Integers may start at any multiple of 32. Their scales are then copies, for smaller groups.
+    """
     if isinstance(matrix, torch.Tensor):
         return matrix[..., rows, columns]
     *experts, num_rows, k = matrix.shape
     row_run, column_run = range(num_rows)[rows], range(k)[columns]
     scales, (block_rows, block_columns) = matrix.scales, scale_block(matrix.format)
-    if matrix.format == "fp8_channel":
+    zeros = matrix.zeros
+    if matrix.format in INTEGER_FORMATS:
+        groups = _groups_of(name, column_run, matrix)
+        scales, zeros = scales[..., rows, groups], None if zeros is None else zeros[..., rows, groups]
+    elif matrix.format == "fp8_channel":
         scales = scales.reshape(*experts, num_rows)[..., rows]
     elif block_rows and block_columns:
         blocks = _blocks_of(name, row_run, block_rows), _blocks_of(name, column_run, block_columns)
         scales = scales[..., blocks[0], blocks[1]]
     per_byte = k // max(matrix.data.shape[-1], 1)
     data = matrix.data[..., rows, column_run.start // per_byte : column_run.stop // per_byte]
-    return QuantizedTensor(matrix.format, data, scales, matrix.global_scale)
+    return QuantizedTensor(matrix.format, data, scales, matrix.global_scale, zeros)
 
 
 def convert(
@@ -42,12 +56,20 @@ def convert(
 ) -> Matrices:
     """`name` is what messages call the matrix."""
     if isinstance(matrix, QuantizedTensor) and matrix.format == format:
+        if format in INTEGER_FORMATS and device.type != "cpu":  # A GPU unpacks them far sooner.
+            matrix = copy_to(matrix, device)
         return copy_to(cut(name, matrix, rows, columns), device)
     if isinstance(matrix, QuantizedTensor):
         matrix = decode(copy_to(matrix, device))
 
     # Whole scale blocks are quantised, so that a share inside one gets the whole layer's scale.
-    step = cut_multiple(format) if format == "fp8_block" else 1
+    step = (
+        DEFAULT_GROUP_SIZE
+        if format in INTEGER_FORMATS
+        else cut_multiple(format)
+        if format == "fp8_block"
+        else 1
+    )
     (outer_rows, rows), (outer_columns, columns) = (
         _widened(range(size)[part], step) for size, part in zip(matrix.shape, (rows, columns), strict=True)
     )
@@ -73,10 +95,7 @@ def copy_to(stored: MatricesT, device: torch.device) -> MatricesT:
     """Through a buffer, since on a DGX Spark a copy straight from a mapped file is 25 times as slow."""
     copy: Matrices
     if isinstance(stored, QuantizedTensor):
-        members = stored.data, stored.scales, stored.global_scale
-        copy = QuantizedTensor(
-            stored.format, *(copy_to(each, device) for each in members if each is not None)
-        )
+        copy = stored._map(lambda member: copy_to(member, device))
     else:
         copy = stored.clone(memory_format=torch.contiguous_format).to(device)
     return cast(MatricesT, copy)
@@ -99,28 +118,58 @@ def _check_finite(name: str, stored: torch.Tensor, converted: torch.Tensor) -> N
     raise ValueError(f"{name} holds NaN or infinity. Fetch it again.")
 
 
-def stack(matrices: Iterable[Matrices], count: int) -> Matrices:
-    """Like `stack_experts`, but it holds one matrix at a time besides the result."""
-    stacks: list[torch.Tensor] = []
-    for idx, matrix in enumerate(matrices):
+def stack(matrices: Iterable[tuple[str, Matrices]], count: int) -> Matrices:
+    """Like `stack_experts`, for named matrices, of which it holds one at a time besides the result."""
+    stacks: dict[str, torch.Tensor] = {}
+    for idx, (name, matrix) in enumerate(matrices):
         members = members_of(matrix)
-        stacks = stacks or [member.new_empty(count, *member.shape) for member in members]
-        for stacked, member in zip(stacks, members, strict=True):
-            stacked[idx] = member
-    return stacks[0] if isinstance(matrix, torch.Tensor) else QuantizedTensor(matrix.format, *stacks)
+        stacks = stacks or {key: member.new_empty(count, *member.shape) for key, member in members.items()}
+        if {key: (each.dtype, each.shape) for key, each in members.items()} != {
+            key: (each.dtype, each.shape[1:]) for key, each in stacks.items()
+        }:
+            raise ValueError(
+                f"{name} differs from the first expert in its groups, its zero points or its scales' type, "
+                'but a layer takes one kind. Name another format to convert them to, such as "bf16".'
+            )
+        for key, member in members.items():
+            stacks[key][idx] = member
+    return stacks["data"] if isinstance(matrix, torch.Tensor) else QuantizedTensor(matrix.format, **stacks)
 
 
-def members_of(matrix: Matrices) -> list[torch.Tensor]:
+def members_of(matrix: Matrices) -> dict[str, torch.Tensor]:
     """In types and shapes that do not depend on how one expert's scales happened to be saved."""
     if isinstance(matrix, torch.Tensor):
-        return [matrix]
+        return {"data": matrix}
     scales = matrix.scales
     if matrix.format.startswith("mx"):
         scales = scales.view(torch.uint8)
     elif matrix.format.startswith("fp8"):
         scales = (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
         scales = scales.flatten() if matrix.format == "fp8_channel" else scales
-    return [matrix.data, scales, *([] if matrix.global_scale is None else [matrix.global_scale])]
+    members = {
+        "data": matrix.data,
+        "scales": scales,
+        "global_scale": matrix.global_scale,
+        "zeros": matrix.zeros,
+    }
+    return {key: member for key, member in members.items() if member is not None}
+
+
+def _groups_of(name: str, run: range, matrix: QuantizedTensor) -> slice | list[int]:
+    """The stored group of each of the run's own."""
+    size = matrix.group_size or matrix.shape[-1]
+    first, last = run[0] // size, run[-1] // size
+    if matrix.format == "int4" and (run.start % 2 != 0 or run.stop % 2 != 0):
+        raise ValueError(
+            f"{name} cannot be cut at {run.start} and {run.stop}, inside a byte. Use even numbers."
+        )
+    if first == last or run.start % size == 0:
+        return slice(first, last + 1)
+    if (step := math.gcd(size, run.start)) not in GROUP_SIZES:
+        raise ValueError(
+            f"{name} cannot be cut at {run.start}, since groups start at multiples of 32. Use one."
+        )
+    return [start // size for start in run[::step]]
 
 
 def _blocks_of(name: str, run: range, size: int) -> slice:

@@ -9,7 +9,7 @@ from moesaic._config import PLAIN_FORMATS
 from moesaic._experts import PLAIN_DTYPES, STORED_SCALE_FORMATS, token_dtype
 from moesaic._linear import Linear
 from moesaic._plan import plan
-from moesaic._quantized import QUANTIZED_FORMATS, QuantizedTensor, cut_multiple
+from moesaic._quantized import INTEGER_FORMATS, QUANTIZED_FORMATS, QuantizedTensor, cut_multiple
 from moesaic._weights import Matrices
 from moesaic.checkpoints.convert import EVERYTHING, convert, copy_to
 from moesaic.checkpoints.inputs import AUTO, choose_input_format
@@ -62,8 +62,8 @@ def beside_experts(stored: StoredModule, input_format: str | None) -> str | None
 
 
 def _fits(in_features: int, format: str) -> bool:
-    """Whether rows of this length can be quantised. Only block FP8 may end inside a block."""
-    return format == "fp8_block" or in_features % cut_multiple(format) == 0
+    """Whether rows of this length can be quantised. Block FP8 and integers may end inside a block."""
+    return format in ("fp8_block", *INTEGER_FORMATS) or in_features % cut_multiple(format) == 0
 
 
 class LinearArguments(NamedTuple):

@@ -15,7 +15,7 @@ from moesaic.checkpoints.convert import EVERYTHING, convert, stack
 from moesaic.checkpoints.families import Layout, Matrix
 from moesaic.checkpoints.files import Checkpoint
 from moesaic.checkpoints.inputs import choose_input_format
-from moesaic.checkpoints.modules import StoredModule, find_key, read_module
+from moesaic.checkpoints.modules import StoredModule, find_key, in_order_of, read_module
 from moesaic.checkpoints.share import WHOLE, Share, Split, find_share
 
 
@@ -135,7 +135,15 @@ class ExpertsReader:
         return [stored for role in self._roles for stored in self._stored(role)]
 
     def _stored(self, role: str) -> Iterator[StoredModule]:
-        """The whole of one matrix, for each of the share's experts."""
+        """The whole of one matrix, for each of the share's experts.
+
+        Where down's inputs are reordered, so are the outputs of gate and up, and the two cancel.
+        """
+        if role == "down" or not self.config.scheme.has_integers:
+            return self._as_read(role)
+        return map(in_order_of, self._as_read(role), self._as_read("down"))
+
+    def _as_read(self, role: str) -> Iterator[StoredModule]:
         config = self.config
         matrix: Matrix = getattr(self.layout, role)
         num_rows, k = oriented(role, config.intermediate, config.expert_hidden)
@@ -149,6 +157,7 @@ class ExpertsReader:
                 part=matrix.part,
                 is_transposed=matrix.is_transposed,
                 needs_bias=config.has_biases,
+                may_reorder=role == "down",
             )
 
         stacked = None if matrix.is_per_expert else read(matrix.module, config.num_experts)
@@ -157,9 +166,10 @@ class ExpertsReader:
             yield stored._replace(place=f"Expert {idx} of {stored.place}")
 
     def _stacked(self, role: str, format: str, share: Share, advance: Callable[[], None]) -> Matrices:
-        def converted() -> Iterator[Matrices]:
+        def converted() -> Iterator[tuple[str, Matrices]]:
             for stored in self._stored(role):
-                yield convert(stored.place, stored.weights, format, self._device, *cuts(role, share.channels))
+                part = cuts(role, share.channels)
+                yield stored.place, convert(stored.place, stored.weights, format, self._device, *part)
                 advance()
 
         stacked = stack(converted(), len(share.experts))

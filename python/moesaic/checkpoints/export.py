@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from moesaic._experts import STORED_SCALE_FORMATS
-from moesaic._quantized import QuantizedTensor, scale_block
+from moesaic._quantized import INTEGER_FORMATS, QuantizedTensor, scale_block
 from moesaic.checkpoints.convert import members_of
+from moesaic.checkpoints.integers import Integers, as_packed
 from moesaic.checkpoints.modules import StoredModule
 from moesaic.checkpoints.schemes import CT_INPUTS, CT_WEIGHTS, MODELOPT_ALGORITHMS, Formats
 
@@ -45,7 +46,8 @@ def export(modules: dict[str, StoredModule], plain: Iterable[str], pruning: dict
 
 def _formats(module: StoredModule) -> Formats:
     is_uncalibrated = module.input_format in STORED_SCALE_FORMATS and module.input_scale is None
-    return Formats(str(module.kind), None if is_uncalibrated else module.input_format)
+    integers = _as_packed(module)[0] if module.kind in INTEGER_FORMATS else None
+    return Formats(str(module.kind), None if is_uncalibrated else module.input_format, integers)
 
 
 def _claims(modules: dict[str, StoredModule]) -> dict[str, Formats]:
@@ -58,8 +60,15 @@ def _claims(modules: dict[str, StoredModule]) -> dict[str, Formats]:
 
 
 def _members(module: StoredModule) -> list[torch.Tensor]:
+    return list(members_of(module.weights).values())
+
+
+def _as_packed(module: StoredModule) -> tuple[Integers, dict[str, torch.Tensor]]:
     assert isinstance(module.weights, QuantizedTensor)
-    return members_of(module.weights)
+    try:
+        return as_packed(module.weights)
+    except ValueError as error:
+        raise ValueError(f"{error}, as in {module.place}") from error
 
 
 def _named(name: str, tensors: dict[str, torch.Tensor | None]) -> dict[str, torch.Tensor]:
@@ -115,11 +124,7 @@ def _as_compressed_tensors(
 
     tensors: dict[str, torch.Tensor] = {}
     for name, module in modules.items():
-        data, scales, *global_scale = _members(module)
-        own = {"weight_packed" if data.dtype == torch.uint8 else "weight": data, "bias": module.bias}
-        own["weight_scale"] = scales[..., None] if scales.dim() < 2 else scales
-        if global_scale:
-            own["weight_global_scale"] = _reciprocal(name, global_scale[0])
+        own = {**_ct_weights(name, module), "bias": module.bias}
         if module.input_scale is not None and module.input_format == "nvfp4":
             own["input_global_scale"] = _reciprocal(name, module.input_scale)
         elif module.input_scale is not None:
@@ -128,16 +133,26 @@ def _as_compressed_tensors(
     return Export(tensors, settings | ({"moe_sparsity_config": pruning} if pruning else {}))
 
 
+def _ct_weights(name: str, module: StoredModule) -> dict[str, torch.Tensor]:
+    if module.kind in INTEGER_FORMATS:
+        return _as_packed(module)[1]
+    data, scales, *global_scale = _members(module)
+    own = {"weight_packed" if data.dtype == torch.uint8 else "weight": data}
+    own["weight_scale"] = scales[..., None] if scales.dim() < 2 else scales
+    return own | ({"weight_global_scale": _reciprocal(name, global_scale[0])} if global_scale else {})
+
+
 def _ct_groups(claims: dict[str, Formats]) -> list[dict[str, Any]]:
     """Readers rename modules, so the commonest formats go by a class or a pattern, and others by name."""
     experts = {name: formats for name, formats in claims.items() if name.endswith(_EXPERTS)}
-    others = {name: formats for name, formats in claims.items() if name not in experts}
+    unlike = {name: formats for name, formats in claims.items() if _IN_EXPERTS.search(name)}
+    others = {name: formats for name, formats in claims.items() if name not in experts and name not in unlike}
     groups = []
-    for kind, target in ((experts, r"re:.*\.experts\..*"), (others, "Linear")):
+    for kind, target in ((unlike, ""), (experts, r"re:.*\.experts\..*"), (others, "Linear")):
         for rank, (formats, _) in reversed(list(enumerate(Counter(kind.values()).most_common()))):
             names = [name for name, each in kind.items() if each == formats]
             heads = [name for name in names if name.endswith("lm_head")]  # To vLLM, that is no Linear.
-            targets = list(map(_ct_target, names)) if rank else [target, *heads]
+            targets = list(map(_ct_target, names)) if rank or not target else [target, *heads]
             groups.append(_ct_group(names[0], formats, targets))
     return groups
 
@@ -147,16 +162,23 @@ def _ct_target(name: str) -> str:
 
 
 def _ct_group(name: str, formats: Formats, targets: list[str]) -> dict[str, Any]:
-    weights, inputs = formats
-    if weights not in CT_WEIGHTS.values() or inputs not in (None, *CT_INPUTS.values()):
+    weights, inputs, integers = formats
+    if weights not in (*CT_WEIGHTS.values(), *INTEGER_FORMATS) or inputs not in (None, *CT_INPUTS.values()):
         raise ValueError(f"compressed-tensors has no name for {formats}, as in {name}")
     is_dynamic = "local" if inputs == "nvfp4" else inputs not in STORED_SCALE_FORMATS
     return {
         "targets": targets,
-        "format": _CT_LAYOUTS.get(weights, "float-quantized"),
-        "weights": _ct_arguments(weights, CT_WEIGHTS) | {"dynamic": False},
+        "format": "pack-quantized" if integers else _CT_LAYOUTS.get(weights, "float-quantized"),
+        "weights": (_ct_integers(integers) if integers else _ct_arguments(weights, CT_WEIGHTS))
+        | {"dynamic": False},
         "input_activations": inputs and _ct_arguments(inputs, CT_INPUTS) | {"dynamic": is_dynamic},
     }
+
+
+def _ct_integers(integers: Integers) -> dict[str, Any]:
+    size = integers.group_size
+    groups = {"strategy": "group", "group_size": size} if size else {"strategy": "channel"}
+    return {"type": "int", "num_bits": integers.bits, "symmetric": integers.is_symmetric, **groups}
 
 
 def _ct_arguments(format: str, table: dict[tuple[int, str, int], str]) -> dict[str, Any]:

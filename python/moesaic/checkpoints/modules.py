@@ -12,23 +12,26 @@ from moesaic._weights import Matrices
 from moesaic.checkpoints.convert import cut
 from moesaic.checkpoints.families import Part
 from moesaic.checkpoints.files import Checkpoint
+from moesaic.checkpoints.integers import TENSOR_NAMES, Integers, StoredIntegers, describe
 from moesaic.checkpoints.schemes import MODELOPT_FILE, REQUANTIZE, Formats, Scheme
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 # What follows a module's name in the key of each of its tensors. Stacked experts have "_" for the dot.
-DATA = (".weight", ".weight_packed", "", "_blocks", "_weight", "_weight.blocks")
+DATA = (".weight", ".weight_packed", "", "_blocks", "_weight", "_weight.blocks", ".qweight")
 _SCALES = (
-    *(".weight_scale", ".weight_scale_inv", ".scale"),
+    *(".weight_scale", ".weight_scale_inv", ".scale", ".scales"),
     *("_weight_scale", "_scale_inv", "_scales", "_weight.scales"),
 )
 _STACKED_SCALE = "_scale"  # llm-compressor's. Beside a single matrix, it would be the model's own.
 _GLOBAL_SCALE = (".weight_scale_2", "_weight_scale_2", ".weight_global_scale")
 _INPUT_SCALE = (".input_scale", "_input_scale", ".input_global_scale", ".activation_scale")
 _BIAS = (".bias", "_bias")
-_SUFFIXES = (*DATA, *_SCALES, _STACKED_SCALE, *_GLOBAL_SCALE, *_INPUT_SCALE, *_BIAS)
+_OF_INTEGERS = (".weight_shape", *(f".{name}" for name in TENSOR_NAMES))
+_SUFFIXES = (*DATA, *_SCALES, _STACKED_SCALE, *_GLOBAL_SCALE, *_INPUT_SCALE, *_BIAS, *_OF_INTEGERS)
 _SUFFIX = re.compile(f"({'|'.join(map(re.escape, _SUFFIXES))})$")
-_NOT_COMPUTED = (".pre_quant_scale", ".weight_g_idx", ".svdquant_lora_a")
+_NOT_COMPUTED = (".pre_quant_scale", ".svdquant_lora_a")
+_ONLY_WITH_INTEGERS = (".weight_g_idx",)
 
 
 class StoredModule(NamedTuple):
@@ -69,15 +72,20 @@ def read_module(
     part: Part = Part(),  # noqa: B008
     is_transposed: bool = False,
     needs_bias: bool = False,
+    may_reorder: bool = False,
 ) -> StoredModule:
-    """`shape` is what the config implies, counting weights, with N before K. It is that of all the parts."""
+    """`shape` is what the config implies, counting weights, with N before K. It is that of all the parts.
+
+    With `may_reorder`, integers may come with their inputs in another order, which `in_order_of` matches.
+    """
     if (key := find_key(checkpoint, module)) is None:
         raise checkpoint.missing(f"{module}.weight")
-    if extra := find_key(checkpoint, module, _NOT_COMPUTED):
+    place, data = checkpoint.place(key), checkpoint.tensor(key)
+    has_integers = scheme.has_integers and data.dtype in (torch.int32, torch.int8)
+    if extra := find_key(checkpoint, module, _NOT_COMPUTED + (() if has_integers else _ONLY_WITH_INTEGERS)):
         raise ValueError(
             f"{checkpoint.place(extra)} belongs to a scheme that the layers do not compute. {REQUANTIZE}."
         )
-    place, data = checkpoint.place(key), checkpoint.tensor(key)
     if key.endswith("blocks") and data.dim() == 4:  # Of 16 bytes each, and never transposed.
         data, is_transposed = data.flatten(2), False
     elif data.dim() not in (2, 3):
@@ -90,7 +98,16 @@ def read_module(
     weights: Matrices = data
     input_format = input_scale = None
     reader = _QuantizedReader(checkpoint, scheme, module, key)
-    if data.dtype in FLOAT_DTYPES:
+    if has_integers:
+        if is_transposed:
+            raise ValueError(
+                f"{place} holds integers with their inputs first, which no layer reads. {REQUANTIZE}."
+            )
+        reader = reader._replace(
+            part=part._replace(is_interleaved=part.is_interleaved and not (is_stacked and is_packed))
+        )
+        weights, input_format = reader.integers(shape, may_reorder)
+    elif data.dtype in FLOAT_DTYPES:
         if scales_key and not scales_key.endswith(".scale"):
             raise ValueError(
                 f"{place} is {data.dtype}, but has the scales of a quantised tensor, {scales_key}. "
@@ -104,7 +121,8 @@ def read_module(
     else:
         weights, input_format = reader.weights(data, scales_key, is_transposed=is_transposed)
 
-    whole_shape = (*data.shape[:-1], weights.shape[-1])
+    num_rows = weights.shape[-2] * part.num_parts if has_integers else data.shape[-2]
+    whole_shape = (*data.shape[:-2], num_rows, weights.shape[-1])
     if shape is not None:
         check_shape(place, whole_shape, shape)
     rows = part.rows(whole_shape[-2])
@@ -119,6 +137,16 @@ def read_module(
     elif needs_bias:
         raise checkpoint.missing(module + ("_bias" if is_stacked else ".bias"))
     return StoredModule(place, weights, input_format, input_scale, bias)
+
+
+def in_order_of(stored: StoredModule, down: StoredModule) -> StoredModule:
+    """Gate or up, with its outputs in the order of down's inputs."""
+    if not isinstance(down.weights, StoredIntegers) or (order := down.weights.order) is None:
+        return stored
+    if not isinstance(stored.weights, StoredIntegers):
+        raise ValueError(f"{down.place} has a g_idx, but {stored.place} holds no integers. {REQUANTIZE}.")
+    bias = None if stored.bias is None else stored.bias[order]
+    return stored._replace(weights=stored.weights.with_rows(order), bias=bias)
 
 
 def read_floats(checkpoint: Checkpoint, key: str, shape: Sequence[int] | None = None) -> torch.Tensor:
@@ -183,6 +211,32 @@ class _QuantizedReader(NamedTuple):
         except (ValueError, TypeError) as error:
             raise ValueError(f"{checkpoint.place(scales_key)} does not fit {key}: {error}") from error
 
+    def integers(self, shape: Sequence[int] | None, may_reorder: bool) -> tuple[StoredIntegers, str | None]:
+        """Also gives the input format."""
+        checkpoint, scheme, module, key, part = self
+        keys = {name: f"{module}.{name}" for name in TENSOR_NAMES}
+        tensors = {
+            name: checkpoint.tensor(each) for name, each in keys.items() if each in checkpoint.shard_names
+        }
+        k = None if shape is None else shape[-1]
+        formats = scheme.integers_of(module, lambda integers: integers.shape_of(tensors, k) is not None)
+        if formats is None or formats.integers is None:
+            raise ValueError(
+                f"{checkpoint.place(key)} fits no format that {scheme.source} names"
+                f"{'' if shape is None else f', for weights of shape {list(shape)}'}: it has "
+                f"{describe(tensors)}. Use a whole checkpoint, and the config that came with it."
+            )
+        integers, names = formats.integers, formats.integers.names
+        read_floats(checkpoint, keys[names.scales])
+        whole = integers.shape_of(tensors, k)
+        assert whole is not None
+        num_rows, k = whole[-2:]
+        order = None
+        if (g_idx := tensors.pop(names.g_idx, None)) is not None:
+            check_shape(checkpoint.place(keys[names.g_idx]), g_idx.shape[-1:], [k])
+            order = _input_order(integers, g_idx, checkpoint.place(keys[names.g_idx]), may_reorder)
+        return StoredIntegers(integers, tensors, k, part.rows(num_rows), order), formats.inputs
+
     def matrix_scales(self, suffixes: Sequence[str], shape: torch.Size) -> torch.Tensor | None:
         """One for each matrix, that multiplies on decoding."""
         if (key := find_key(self.checkpoint, self.module, suffixes)) is None:
@@ -196,6 +250,25 @@ class _QuantizedReader(NamedTuple):
     def _own(self, scales: torch.Tensor) -> torch.Tensor:
         is_divided = scales.dim() > 1 and scales.shape[1] % self.part.num_parts == 0
         return scales[:, self.part.rows(scales.shape[1])] if is_divided else scales
+
+
+def _input_order(
+    integers: Integers, g_idx: torch.Tensor, place: str, may_reorder: bool
+) -> torch.Tensor | None:
+    is_unread = g_idx.stride(-1) == 0  # An outline of files on the hub has no values.
+    try:
+        order = None if is_unread else integers.input_order(g_idx)
+    except ValueError as error:
+        raise ValueError(
+            f"Cannot load {place}: {error} Use the config that came with these weights."
+        ) from error
+    is_reordered = integers.may_reorder if is_unread else order is not None
+    if is_reordered and not (may_reorder and g_idx.dim() == 1):
+        raise ValueError(
+            f"{place} reorders the inputs (desc_act or actorder), which can be folded in only for a routed "
+            f"expert's down projection. {REQUANTIZE}."
+        )
+    return order
 
 
 def _usual_scales_key(scheme: Scheme, module: str, key: str) -> str:

@@ -9,14 +9,16 @@ read, so a draft layer or a vision tower in a format that we lack stops nothing.
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from moesaic._json import Fields
 from moesaic._quantized import scale_block
 from moesaic.checkpoints.files import Checkpoint
+from moesaic.checkpoints.integers import Integers
 
 MODELOPT_FILE = "hf_quant_config.json"
+GPTQ_FILE = "quantize_config.json"
 REQUANTIZE = "Load the model that this one was made from, with a format"
 _BLOCK = list(scale_block("fp8_block"))
 
@@ -24,6 +26,7 @@ _BLOCK = list(scale_block("fp8_block"))
 class Formats(NamedTuple):
     weights: str
     inputs: str | None
+    integers: Integers | None = None  # How such weights are stored.
 
     def __str__(self) -> str:
         return f"{self.weights} weights with {self.inputs or '16-bit'} inputs"
@@ -61,6 +64,28 @@ class Scheme:
         if refusal := next((claim for claim in self._all_claims if isinstance(claim, ValueError)), None):
             raise ValueError(f"Cannot load {module}: {refusal}")
         return None
+
+    def integers_of(self, module: str, fits: Callable[[Integers], bool]) -> Formats | None:
+        """Likewise, of a module whose tensors are integers."""
+        for claim in self._claims(module):
+            if isinstance(claim, ValueError):
+                raise ValueError(f"Cannot load {module}: {claim}")
+            if claim.integers and fits(claim.integers):
+                return claim
+        others = [claim for claim in self._integer_claims if claim.integers and fits(claim.integers)]
+        if len({claim.integers[:3] for claim in others if claim.integers}) == 1:
+            return (
+                others[0] if len({claim.inputs for claim in others}) == 1 else others[0]._replace(inputs=None)
+            )
+        return self.formats_of(module, ())
+
+    @property
+    def has_integers(self) -> bool:
+        return bool(self._integer_claims)
+
+    @cached_property
+    def _integer_claims(self) -> list[Formats]:
+        return [claim for claim in self._all_claims if isinstance(claim, Formats) and claim.integers]
 
     @cached_property
     def _all_claims(self) -> list[Claim]:
@@ -101,6 +126,8 @@ def read_scheme(checkpoint: Checkpoint) -> Scheme:
     if not fields.values:
         if checkpoint.has_file(MODELOPT_FILE):
             return _read_modelopt(checkpoint.read_fields(MODELOPT_FILE))
+        if checkpoint.has_file(GPTQ_FILE):
+            return _read_gptq(checkpoint.read_fields(GPTQ_FILE))
         # OpenAI's own config of gpt-oss names neither the model nor its format.
         return Scheme(None, config.source) if config.has("model_type") else _read_mxfp4(config)
     if method in ("compressed-tensors", "compressed_tensors"):
@@ -111,7 +138,118 @@ def read_scheme(checkpoint: Checkpoint) -> Scheme:
         return _read_mxfp4(fields)
     if method == "mxfp8":
         return Scheme(method, fields.source, defaults=[Formats("mxfp8", "mxfp8")])
-    raise fields.refusal("quant_method", f"modelopt, compressed-tensors, fp8, mxfp8 or mxfp4. {REQUANTIZE}")
+    if method in INTEGER_METHODS:
+        return INTEGER_METHODS[method](fields)
+    methods = "modelopt, compressed-tensors, fp8, mxfp8, mxfp4, awq, gptq, auto-round or w4afp8"
+    raise fields.refusal("quant_method", f"{methods}. {REQUANTIZE}")
+
+
+def _integers(convention: str, *holders: Fields, bits: str = "bits", sym: str = "sym") -> Formats:
+    """Each setting is that of the first holder which has it."""
+
+    def holder(key: str) -> Fields:
+        return next((fields for fields in holders if fields.has(key)), holders[-1])
+
+    widths = (4,) if convention in ("awq", "w4afp8") else (4, 8)
+    if (width := holder(bits).size(bits, default=4)) not in widths:
+        raise holder(bits).refusal(bits, f"{' or '.join(map(str, widths))}. {REQUANTIZE}")
+    size = holder("group_size").optional("group_size", 128)
+    if size != -1 and (size <= 0 or size % 32 != 0):
+        raise holder("group_size").refusal("group_size", f"a multiple of 32, or -1 for a row. {REQUANTIZE}")
+    is_ordered = not holder("desc_act").optional("desc_act", False) or holder("static_groups").optional(
+        "static_groups", False
+    )
+    integers = Integers(
+        convention, width, None if size == -1 else size, holder(sym).optional(sym, True), not is_ordered
+    )
+    return Formats(integers.format, None, integers)
+
+
+def _read_awq(fields: Fields) -> Scheme:
+    for key in ("version", "format"):
+        if fields.name(key, "gemm") != "gemm":
+            raise fields.refusal(key, f"'gemm'. {REQUANTIZE}")
+    formats = _integers("awq", fields)
+    assert formats.integers is not None
+    integers = formats.integers._replace(is_symmetric=not fields.optional("zero_point", True))
+    return Scheme("awq", fields.source, defaults=[formats._replace(integers=integers)])
+
+
+def _read_gptq(fields: Fields) -> Scheme:
+    if fields.name("quant_method", "gptq") != "gptq":
+        raise fields.refusal("quant_method", f"'gptq'. {REQUANTIZE}")
+    keys = [key for key in ("checkpoint_format", "format") if fields.has(key)]
+    for key in keys:
+        if fields.name(key) not in ("gptq", "gptq_v2"):
+            raise fields.refusal(key, f"'gptq' or 'gptq_v2'. {REQUANTIZE}")
+        if fields.name(key) != fields.name(keys[0]):
+            raise fields.refusal(key, f"the same as {keys[0]}")
+    if fields.name("pack_dtype", "int32").removeprefix("torch.") != "int32":
+        raise fields.refusal("pack_dtype", f"'int32'. {REQUANTIZE}")
+    for key in ("is_marlin_format", "adapter", "rotation"):
+        if fields.values.get(key):
+            raise fields.refusal(key, f"unset, since no layer computes that. {REQUANTIZE}")
+
+    def read(own: Fields) -> Formats:
+        return _integers(fields.name(keys[0]) if keys else "gptq", own, fields)
+
+    dynamic = fields.section("dynamic")
+    by_pattern = [
+        (_compile(fields, "dynamic", pattern.removeprefix("+:")), _claim(read, dynamic.section(pattern)))
+        for pattern in dynamic.values
+        if not pattern.startswith("-:")  # Such modules are not quantised.
+    ]
+    return Scheme("gptq", fields.source, by_pattern=by_pattern, defaults=[_claim(read, fields)])
+
+
+_AUTO_ROUND_PACKINGS = {
+    "auto_round:auto_gptq": "gptq",
+    "auto_round:gptq": "gptq",
+    "auto_round": "gptq_v2",
+    "auto_round:gptqmodel": "gptq_v2",
+    "auto_round:auto_awq": "awq",
+    "auto_round:awq": "awq",
+}
+
+
+def _read_auto_round(fields: Fields) -> Scheme:
+    if (convention := _AUTO_ROUND_PACKINGS.get(fields.name("packing_format", "auto_round:gptq"))) is None:
+        raise fields.refusal("packing_format", f"one of {', '.join(_AUTO_ROUND_PACKINGS)}. {REQUANTIZE}")
+
+    def read(own: Fields) -> Formats:
+        holder = own if own.has("data_type") else fields
+        if holder.name("data_type", "int") not in ("int", "int_sym", "int_asym"):
+            raise holder.refusal("data_type", f"'int'. {REQUANTIZE}")
+        return _integers(convention, own, fields)
+
+    for key in ("rotation_config", "hadamard_config"):
+        if fields.values.get(key):
+            raise fields.refusal(key, f"unset, since no layer rotates online. {REQUANTIZE}")
+    extra = fields.section("extra_config")
+    claims = {
+        name: _claim(read, own)
+        for name in extra.values
+        if (own := extra.section(name)).size("bits", default=4) < 16
+    }
+    by_name = {name: claim for name, claim in claims.items() if re.fullmatch(r"[\w.]+", name)}
+    by_pattern = [
+        (_compile(fields, "extra_config", name), claims[name]) for name in claims if name not in by_name
+    ]
+    return Scheme("auto-round", fields.source, by_name, by_pattern, [_claim(read, fields)])
+
+
+def _read_w4afp8(fields: Fields) -> Scheme:
+    """SGLang's. Only the routed experts are integers."""
+    experts = _integers("w4afp8", fields)._replace(inputs="fp8_tensor")
+    return Scheme("w4afp8", fields.source, defaults=[experts, Formats("fp8_block", "fp8_block")])
+
+
+INTEGER_METHODS = {
+    "awq": _read_awq,
+    "gptq": _read_gptq,
+    "auto-round": _read_auto_round,
+    "w4afp8": _read_w4afp8,
+}
 
 
 def _read_mxfp4(fields: Fields) -> Scheme:
@@ -205,10 +343,10 @@ def _read_compressed_tensors(fields: Fields) -> Scheme:
     for group in map(groups.section, groups.values):
         if not group.has("weights"):  # Attention's queries, or the KV cache.
             continue
-        formats = _claim(_ct_formats, group)
+        formats = _claim(partial(ct_formats, layout=fields.name("format")), group)
         for target in group.names("targets") or ["Linear"]:
             if target.startswith("re:"):
-                by_pattern.append((_compile(group, target.removeprefix("re:")), formats))
+                by_pattern.append((_compile(group, "targets", target.removeprefix("re:")), formats))
             elif target.isidentifier() and target[0].isupper():  # A class.
                 defaults.append(formats)
             else:
@@ -239,8 +377,30 @@ def _kept_experts(fields: Fields) -> dict[int, int]:
     return kept
 
 
-def _ct_formats(group: Fields) -> Formats:
+def ct_formats(group: Fields, layout: str = "") -> Formats:
+    """`layout` is the checkpoint's `format`, which a group may override."""
+    if group.section("weights").name("type", "int") == "int":
+        return _ct_integers(group, group.name("format") or layout or "pack-quantized")
     return Formats(_ct_format(group, "weights", CT_WEIGHTS), _ct_inputs(group))
+
+
+def _ct_integers(group: Fields, layout: str) -> Formats:
+    """Inputs that it rounds to integers stay in 16 bits, which is more accurate."""
+    fields = group.section("weights")
+    if (strategy := fields.name("strategy", "tensor")) not in ("group", "channel"):
+        raise fields.refusal("strategy", f"'group' or 'channel' for integers. {REQUANTIZE}")
+    implied = Fields({"group_size": -1} if strategy == "channel" else {}, fields.source)
+    convention = "packed" if layout == "pack-quantized" else "signed"
+    integers = _integers(convention, implied, fields, bits="num_bits", sym="symmetric").integers
+    assert integers is not None
+    if layout not in ("pack-quantized", "int-quantized", "naive-quantized"):
+        raise ValueError(
+            f"format is {layout!r} in {group.source}, but must be pack-quantized, int-quantized or "
+            f"naive-quantized for integers. {REQUANTIZE}."
+        )
+    has_fp8_inputs = integers.bits == 4 and group.section("input_activations").name("type") == "float"
+    integers = integers._replace(may_reorder=fields.values.get("actorder") in ("group", "dynamic", True))
+    return Formats(integers.format, _ct_inputs(group) if has_fp8_inputs else None, integers)
 
 
 def _ct_inputs(group: Fields) -> str | None:
@@ -255,7 +415,7 @@ def _ct_inputs(group: Fields) -> str | None:
 def _ct_format(group: Fields, key: str, formats: dict[_Arguments, str]) -> str:
     fields = group.section(key)
     if fields.name("type", "int") != "float":
-        raise fields.refusal("type", f"'float', since no layer computes in integers. {REQUANTIZE}")
+        raise fields.refusal("type", f"'float', since no layer rounds such inputs to integers. {REQUANTIZE}")
     if not fields.optional("symmetric", True):
         raise fields.refusal("symmetric", "true")
     if fields.optional("block_structure", _BLOCK) != _BLOCK:
@@ -271,8 +431,8 @@ def _ct_format(group: Fields, key: str, formats: dict[_Arguments, str]) -> str:
     return formats[num_bits, strategy, group_size]
 
 
-def _compile(group: Fields, pattern: str) -> re.Pattern[str]:
+def _compile(group: Fields, key: str, pattern: str) -> re.Pattern[str]:
     try:
         return re.compile(pattern)
     except (re.error, RecursionError, OverflowError) as error:
-        raise group.refusal("targets", f"names and valid regular expressions ({error})") from error
+        raise group.refusal(key, f"names and valid regular expressions ({error})") from error

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from moesaic._arguments import as_integer, as_name
-from moesaic._quantized import cut_multiple
+from moesaic._quantized import INTEGER_FORMATS, cut_multiple
 from moesaic.checkpoints.config import ExpertsConfig
 
 
@@ -63,8 +63,9 @@ def find_share(config: ExpertsConfig, format: str | None, *, tp: Split = WHOLE, 
         )
     step = 1 if format is None else cut_multiple(as_name("format", format))
     num_steps = -(-config.intermediate // step)
-    if format == "fp8_block" and tp.size > num_steps:
-        return Share(ep.run_of(config.num_experts), _part_of_block(config.intermediate, step, tp))
+    if format in ("fp8_block", *INTEGER_FORMATS) and tp.size > num_steps:
+        unit = 2 if format == "int4" else 1
+        return Share(ep.run_of(config.num_experts), _part_of_block(config.intermediate, step, unit, tp))
     if tp.size > num_steps:
         limit = f"only {num_steps} of {format}'s scale blocks of {step}" if step > 1 else "smaller than that"
         raise ValueError(
@@ -86,9 +87,9 @@ def _whole_blocks(intermediate: int, step: int, split: Split) -> slice:
     return slice(steps.start * step, min(steps.stop * step, intermediate))
 
 
-def _part_of_block(intermediate: int, step: int, tp: Split) -> slice:
-    """With more ranks than blocks, several divide one and each takes its scale, as only block FP8 allows."""
-    blocks = [range(start, min(start + step, intermediate)) for start in range(0, intermediate, step)]
+def _part_of_block(intermediate: int, step: int, unit: int, tp: Split) -> slice:
+    """With more ranks than blocks, several divide one and each takes its scale. Its cuts are `unit` apart."""
+    blocks = [range(start, min(start + step, intermediate), unit) for start in range(0, intermediate, step)]
     ranks = [Split(idx, len(blocks)).run_of(tp.size) for idx in range(len(blocks))]
     if any(len(run) > len(block) for run, block in zip(ranks, blocks, strict=True)):
         raise ValueError(
@@ -97,4 +98,4 @@ def _part_of_block(intermediate: int, step: int, tp: Split) -> slice:
         )
     block, run = next((block, run) for block, run in zip(blocks, ranks, strict=True) if tp.rank in run)
     part = Split(tp.rank - run.start, len(run)).run_of(len(block))
-    return slice(block.start + part.start, block.start + part.stop)
+    return slice(block.start + unit * part.start, block.start + unit * part.stop)

@@ -46,6 +46,8 @@ int64_t least(const Search& search, Queue queue) {
 }
 
 template int64_t least(const FindBadWeight&, Queue);
+template int64_t least(const FindBadGroup&, Queue);
+template int64_t least(const FindIntegerOffset&, Queue);
 template int64_t least(const FindBadValue&, Queue);
 template int64_t least(const FindMxOffset&, Queue);
 template int64_t least(const FindLostWeight&, Queue);

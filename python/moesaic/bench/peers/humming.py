@@ -14,10 +14,12 @@ from typing import Any
 
 import torch
 
+from moesaic._quantized import INTEGER_FORMATS, QuantizedTensor
 from moesaic.bench.formats import Formats
 from moesaic.bench.peers.peer import Peer, Runner, Settings, Stored, Weights, architecture, two_gemms
 from moesaic.bench.timing import Launch
 from moesaic.bench.workload import Call, ExpertWorkload, Gaussian, LinearWorkload, Workload
+from moesaic.checkpoints.integers import as_packed
 
 # How a checkpoint describes each format, and what it calls the scales.
 _CHECKPOINTS: dict[str, tuple[dict[str, Any], str]] = {
@@ -26,7 +28,17 @@ _CHECKPOINTS: dict[str, tuple[dict[str, Any], str]] = {
     "mxfp8": ({"quant_method": "modelopt", "quant_algo": "mxfp8"}, "weight_scale"),
     "fp8_block": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "weight_scale_inv"),
 }
-_WITH_FP8_INPUTS = (Formats("fp8_block", "fp8_block"), Formats("mxfp4", "fp8_block"))
+_INTEGERS = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "type": "int",
+    "strategy": "group",
+}
+_WITH_FP8_INPUTS = (
+    Formats("fp8_block", "fp8_block"),
+    Formats("mxfp4", "fp8_block"),
+    Formats("int4", "fp8_block"),
+)
 _SWIGLU = {"activation_type": "binary_split", "activation_impl": "__fdividef(a * b, 1.f + __expf(-a))"}
 _MAX_OVERLAPPED_TOKENS = 128  # Overlap saves a microsecond a launch, and each setting is compiled apart.
 _MIN_SKIPPED_PAIRS = 256  # From here, on a rank, the activation skips the pairs that are away.
@@ -35,18 +47,31 @@ _NUM_LOCKS = 1 << 16  # It needs at most two for each warp that a GPU can hold, 
 Rows = tuple[torch.Tensor, torch.Tensor | None]  # A GEMM's input, and its scales if it is rounded.
 
 
+def _as_checkpoint(stored: Stored, format: str) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    if format in INTEGER_FORMATS:  # Rows that end in half a group get groups of 64, as we pack them all.
+        integers, tensors = as_packed(
+            QuantizedTensor(format, stored.data.flatten(0, -2), stored.scales.flatten(0, -2))
+        )
+        return _INTEGERS | {"num_bits": integers.bits, "group_size": integers.group_size}, {
+            name: tensors[name].unflatten(0, stored.data.shape[:-1])
+            for name in ("weight_packed", "weight_scale")
+        }
+    checkpoint, scales_name = _CHECKPOINTS[format]
+    tensors = {"weight": stored.data, scales_name: stored.scales}
+    if stored.global_scale is not None:
+        tensors["weight_scale_2"] = stored.global_scale.reshape(-1)
+    return checkpoint, tensors
+
+
 class _Gemm:
     """One matrix, or one for each expert, in Humming's layout."""
 
     def __init__(self, stored: Stored, formats: Formats) -> None:
         schemas, transform = import_module("humming.schema"), import_module("humming.transform")
         self._forward = import_module("humming.forward")
-        checkpoint, scales_name = _CHECKPOINTS[formats.weights]
-        tensors = {"weight": stored.data, scales_name: stored.scales}
-        if stored.global_scale is not None:
-            tensors["weight_scale_2"] = stored.global_scale.reshape(-1)
+        checkpoint, tensors = _as_checkpoint(stored, formats.weights)
         *experts, n, row_bytes = stored.data.shape
-        self.k = row_bytes * (2 if formats.weights.endswith("fp4") else 1)
+        self.k = row_bytes * (2 if formats.weights.endswith("4") else 1)
         num_experts, device = (experts[0] if experts else None), stored.data.device
         schema, tensors = schemas.BaseWeightSchema.from_config(checkpoint).convert_humming(
             tensors, [n], [self.k], formats.dtype, num_experts=num_experts
@@ -203,7 +228,9 @@ def _load_linear(workload: LinearWorkload) -> Settings:
 
 def _serves(workload: Workload) -> bool:
     formats = workload.formats
-    return formats in _WITH_FP8_INPUTS or (formats.weights in _CHECKPOINTS and formats.inputs is None)
+    return formats in _WITH_FP8_INPUTS or (
+        formats.weights in (*_CHECKPOINTS, *INTEGER_FORMATS) and formats.inputs is None
+    )
 
 
 def _load(workload: Workload) -> Settings:

@@ -75,6 +75,8 @@ class Names:
         plain_keys = [key]
         if key.endswith(("_packed", "_blocks")):
             plain_keys += [key.removesuffix("_packed"), module_of(key)]
+        elif key.endswith(".qweight"):
+            plain_keys = [f"{module_of(key)}.weight"]
         for plain_key in plain_keys:
             for renamings, converters in ((self._renamings, self._converters), ([], [])):
                 target, pattern = rename_source_key(

@@ -23,7 +23,7 @@ from moesaic.checkpoints.export import export
 from moesaic.checkpoints.files import CONFIG_FILE, Checkpoint
 from moesaic.checkpoints.modules import StoredModule, find_key, is_quantized, module_of, read_module
 from moesaic.checkpoints.progress import progress_bar
-from moesaic.checkpoints.schemes import MODELOPT_FILE, quantization_fields, read_scheme
+from moesaic.checkpoints.schemes import GPTQ_FILE, MODELOPT_FILE, quantization_fields, read_scheme
 from moesaic.integrations.transformers._experts import halves
 from moesaic.integrations.transformers._replacement import Replacement
 from moesaic.integrations.transformers._skeleton import GENERATION_FILE, NotLoaded, model_config
@@ -32,6 +32,7 @@ Roles = Mapping[str, Iterable[StoredModule]]  # Each expert's gate, up and down.
 
 CPU = torch.device("cpu")
 _CONVENTION_KEYS = ("quantization_config", "expert_dtype", "moe_quant_algo")
+_CONVENTION_FILES = (MODELOPT_FILE, GPTQ_FILE)
 _NOT_SETTINGS = ("_name_or_path", "architectures", "dtype", "quantization_config", "transformers_version")
 
 _OWN_GLOBAL_SCALES = "vLLM reads it rightly only with moesaic's plugin: each matrix has its own global scale."
@@ -199,7 +200,8 @@ class Rewriter:
                 self._add(module, stored)
 
         config, pruning = self._files[CONFIG_FILE], quantization_fields(self._source.config)
-        self._files.pop(MODELOPT_FILE, None)
+        for name in _CONVENTION_FILES:
+            self._files.pop(name, None)
         _drop(config, _CONVENTION_KEYS)
         if not self._quantized and not scheme.kept_experts:
             return
@@ -246,8 +248,7 @@ def _json_files(model: Any, source: Checkpoint, dtype: torch.dtype) -> JsonFiles
     (config.get("text_config") or config).update(changed)
     _set(config, dtype=dtype_name(dtype))
     files = {CONFIG_FILE: config}
-    if source.has_file(MODELOPT_FILE):
-        files[MODELOPT_FILE] = source.read_fields(MODELOPT_FILE).values
+    files |= {name: source.read_fields(name).values for name in _CONVENTION_FILES if source.has_file(name)}
     if model.can_generate():
         files[GENERATION_FILE] = json.loads(model.generation_config.to_json_string())
     return files

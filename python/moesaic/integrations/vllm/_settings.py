@@ -3,15 +3,16 @@
 import os
 from dataclasses import dataclass
 
-from moesaic._quantized import QUANTIZED_FORMATS
+from moesaic._quantized import INTEGER_FORMATS, QUANTIZED_FORMATS
 
 _INPUT_RULES = ("auto", "checkpoint", "none")
+_FLOAT_FORMATS = tuple(format for format in QUANTIZED_FORMATS if format not in INTEGER_FORMATS)
 
 # The first choice of each is its default.
 CHOICES = {
     "MOESAIC_VLLM": ("0", "1", "strict"),
     "MOESAIC_VLLM_LAYERS": ("all", "experts", "linear"),
-    "MOESAIC_VLLM_INPUT_FORMAT": (*_INPUT_RULES, *QUANTIZED_FORMATS, "fp8_block_ue8m0"),
+    "MOESAIC_VLLM_INPUT_FORMAT": (*_INPUT_RULES, *_FLOAT_FORMATS, "fp8_block_ue8m0"),
     "MOESAIC_VLLM_DENSE_FORMAT": ("none", *QUANTIZED_FORMATS),
     "MOESAIC_VLLM_EVEN_IF_SLOWER": ("0", "1"),
     "MOESAIC_VLLM_EXCHANGE": ("0", "1"),

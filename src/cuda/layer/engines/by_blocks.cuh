@@ -1,4 +1,4 @@
-// Multiplies an irregular matrix of MXFP4 by FP8 tokens: the bare codes go to mma.sync, and each block's sums
+// Multiplies an irregular matrix by FP8 tokens: the bare codes go to mma.sync, and each block's sums
 // are scaled in FP32. One loop serves every width, since it is seldom run.
 #pragma once
 
@@ -10,19 +10,6 @@
 
 namespace moesaic::gpu {
 
-// A lane's share of one step.
-struct BareBlock {
-  Fragment codes;
-  float2 scales;  // Of the even row and of the odd one.
-};
-
-__device__ inline BareBlock read_block(const E2m1AsE4m3::Atom& atom, int lane, int step) {
-  const uint2 words = reinterpret_cast<const uint2*>(&atom.codes[step / 2][lane])[step % 2];
-  const auto even = E2m1AsE4m3::as_e4m3(words.x, 127), odd = E2m1AsE4m3::as_e4m3(words.y, 127);
-  const auto scale = [&](int row) { return ue8m0_value(atom.scales[lane >> 2][row][step]); };
-  return {{even[0], odd[0], even[1], odd[1]}, {scale(0), scale(1)}};
-}
-
 // For the first `num_octets`, which are at most kMaxOctets.
 template <class Weights, int kMaxOctets>
 __device__ void multiply_by_blocks(const StageOperands<Weights>& stage, int num_octets, float* sums) {
@@ -32,7 +19,7 @@ __device__ void multiply_by_blocks(const StageOperands<Weights>& stage, int num_
   for (int atom = stage.first_atom; atom < stage.end_atom; atom += stage.shape.k_split) {
 #pragma unroll 1
     for (int step = 0; step < kAtomSteps; ++step) {
-      const auto [codes, rows] = read_block(stage.atom(atom), stage.lane, step);
+      const auto [codes, even, odd] = Weights::bare_step(stage.atom(atom), stage.lane, step);
       const std::byte* vector = stage.tokens(atom) + (offset ^ step * kStepBytes);
 #pragma unroll
       for (int octet = 0; octet < kMaxOctets; ++octet) {
@@ -42,10 +29,8 @@ __device__ void multiply_by_blocks(const StageOperands<Weights>& stage, int num_
         ptx::mma<Operand::kE4m3>(terms.data(), codes, b[0], b[1]);
         const float2 columns = stage.lane_token_scales(atom, octet);
         float* own = sums + octet * kOctetSums;
-        own[0] = fmaf(terms[0] * columns.x, rows.x, own[0]),
-        own[1] = fmaf(terms[1] * columns.y, rows.x, own[1]);
-        own[2] = fmaf(terms[2] * columns.x, rows.y, own[2]),
-        own[3] = fmaf(terms[3] * columns.y, rows.y, own[3]);
+        own[0] = fmaf(terms[0] * columns.x, even, own[0]), own[1] = fmaf(terms[1] * columns.y, even, own[1]);
+        own[2] = fmaf(terms[2] * columns.x, odd, own[2]), own[3] = fmaf(terms[3] * columns.y, odd, own[3]);
       }
     }
   }

@@ -17,13 +17,27 @@ __device__ inline __nv_bfloat162 as_bf16(uint32_t bits) {
   return __builtin_bit_cast(__nv_bfloat162_raw, bits);
 }
 
+__device__ inline uint32_t as_word(const __nv_bfloat162& pair) {
+  return __builtin_bit_cast(uint32_t, __nv_bfloat162_raw(pair));
+}
+
 // `scales` has the even row's in its low half, and the odd row's in its high half.
 __device__ inline Fragment scaled(const Fragment& codes, const __nv_bfloat162& scales) {
   const auto times = [](uint32_t pair, const __nv_bfloat162& scale) {
-    return __builtin_bit_cast(uint32_t, __nv_bfloat162_raw(__hmul2(as_bf16(pair), scale)));
+    return as_word(__hmul2(as_bf16(pair), scale));
   };
   const __nv_bfloat162 even = __low2bfloat162(scales), odd = __high2bfloat162(scales);
   return {times(codes[0], even), times(codes[1], odd), times(codes[2], even), times(codes[3], odd)};
+}
+
+// Exact. `zeros` is like `scales`.
+__device__ inline Fragment less_zeros(const Fragment& codes, const __nv_bfloat162& zeros, float odd_factor) {
+  const auto less = [](uint32_t pair, float factor, const __nv_bfloat162& zero) {
+    return as_word(__hfma2(as_bf16(pair), __float2bfloat162_rn(factor), __hneg2(zero)));
+  };
+  const __nv_bfloat162 even = __low2bfloat162(zeros), odd = __high2bfloat162(zeros);
+  return {less(codes[0], 1, even), less(codes[1], odd_factor, odd), less(codes[2], 1, even),
+          less(codes[3], odd_factor, odd)};
 }
 
 template <class LaneReader>
@@ -31,8 +45,8 @@ __device__ std::array<Fragment, kAtomSteps> all_fragments(const LaneReader& weig
   return {weights.fragment(0), weights.fragment(1), weights.fragment(2), weights.fragment(3)};
 }
 
-// One lane's share of an atom. fragment(step) is that step's A operand, exact but for kDecodeFactor.
-// This is the reader of codes that decode to BF16.
+// One lane's share of an atom. fragment(step) is that step's A operand, but for kDecodeFactor.
+// This is the reader of codes that decode to BF16: floats exactly, and integers with one rounding.
 template <class Weights>
 class LaneWeights {
  public:
@@ -48,7 +62,10 @@ class LaneWeights {
     for (int i = 0, word_idx = step * Weights::kStepWords; i < Weights::kStepWords; ++i, ++word_idx) {
       words[i] = codes_[word_idx / 4][word_idx % 4];
     }
-    return scaled(Weights::unpack_codes(words), as_bf16(Weights::unpack_scales(scales_, step)));
+    Fragment codes = Weights::unpack_codes(words);
+    if constexpr (requires { Weights::unpack_zeros(scales_, step); })
+      codes = less_zeros(codes, as_bf16(Weights::unpack_zeros(scales_, step)), Weights::kOddCodeFactor);
+    return scaled(codes, as_bf16(Weights::unpack_scales(scales_, step)));
   }
 
  private:
@@ -130,6 +147,27 @@ class LaneWeights<Mxfp4As<kPacking>> {
  private:
   std::array<LaneWords, 2> codes_;
   uint2 scales_;
+};
+
+template <>
+class LaneWeights<Int4AsFp8> {
+ public:
+  __device__ LaneWeights(const Int4AsFp8::Atom& atom, int lane)
+      : codes_{atom.codes[0][lane], atom.codes[1][lane]},
+        zeros_{atom.groups[lane >> 2].zero(0, 0), atom.groups[lane >> 2].zero(1, 0)} {}
+
+  // Unless the matrix is irregular.
+  [[nodiscard]] __device__ Fragment fragment(int step) const {
+    const auto row = [&](int parity) {
+      return Int4AsFp8::as_e4m3(codes_[step / 2][step % 2 * 2 + parity], zeros_[parity]);
+    };
+    const auto even = row(0), odd = row(1);
+    return {even[0], odd[0], even[1], odd[1]};
+  }
+
+ private:
+  std::array<LaneWords, 2> codes_;
+  std::array<uint32_t, 2> zeros_;
 };
 
 // The four matrices of a fragment are the even rows and the odd rows, for each half of the step.

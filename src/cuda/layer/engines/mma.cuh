@@ -26,7 +26,7 @@ struct MmaLoop {
       if constexpr (has_atom_scales(Weights::kPacking) || kOperandOf<Weights> == Operand::kE4m3) {
         const auto fragments = all_fragments(weights);
         // As wide as Blackwell's registers allow.
-        constexpr int kMostPaired = has_atom_scales(Weights::kPacking) ? 3 : 6;
+        constexpr int kMostPaired = kScalesAtomRows<Weights> ? 3 : 6;
         constexpr int kSliceOctets = kOperandOf<Weights> == Operand::kE4m3 && kOctets <= kMostPaired ? 2 : 1;
         for_each_slice<kOctets, kSliceOctets>([&]<Span kSlice> {
           std::array<float, kSlice.count * kOctetSums> atom_sums{};

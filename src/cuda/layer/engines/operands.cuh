@@ -15,6 +15,13 @@ constexpr int kOctetSums = 4;  // A lane's accumulators for eight tokens.
 template <class Weights>
 constexpr Operand kOperandOf = Weights::kTraits.operand;
 
+template <class Weights>
+concept HoldsAtomScales = requires(const typename Weights::Atom& atom) { Weights::atom_scales(atom, 0); };
+
+// Whether an atom's sums take FP32 scales of their rows, from a table or from the atom itself.
+template <class Weights>
+constexpr bool kScalesAtomRows = Weights::kTraits.has_atom_scales || HoldsAtomScales<Weights>;
+
 // Calls visit.operator()<a Span of octets>() for even slices of kOctets, none longer than kMost.
 template <int kOctets, int kMost, class Visitor>
 __device__ void for_each_slice(Visitor visit) {
@@ -71,8 +78,9 @@ struct StageOperands {
   __device__ void add_scaled(float* sums, const float* atom_sums, int atom_idx) const {
     AtomScales rows{};
     if constexpr (has_atom_scales(Weights::kPacking)) rows = atom_scales[atom_idx * num_strips];
+    if constexpr (HoldsAtomScales<Weights>) rows = Weights::atom_scales(atom(atom_idx), lane >> 2);
     const auto add = [](float& sum, float term, float column, float row) {
-      sum = Weights::kTraits.has_atom_scales ? fmaf(term, row * column, sum) : fmaf(term, column, sum);
+      sum = kScalesAtomRows<Weights> ? fmaf(term, row * column, sum) : fmaf(term, column, sum);
     };
     sums += kOctets.first * kOctetSums;
 #pragma unroll

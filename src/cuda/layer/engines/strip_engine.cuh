@@ -85,8 +85,8 @@ __device__ void multiply_within(const LayerParams& params, SharedState<kShape>& 
       multiply(operands);
     });
   };
-  if (is_mxfp4_as_fp8(Weights::kPacking) && is_irregular(shared, slot, ring)) {
-    if constexpr (is_mxfp4_as_fp8(Weights::kPacking)) {
+  if (decodes_to_fp8(Weights::kPacking) && is_irregular(shared, slot, ring)) {
+    if constexpr (decodes_to_fp8(Weights::kPacking)) {
       for_each_stages_operands.template operator()<kMinOctets>([&](const StageOperands<Weights>& operands) {
         multiply_by_blocks<Weights, kMaxOctets>(operands, num_octets, sums.data());
       });
