@@ -35,7 +35,7 @@ _MAX_TOKENS_HELP = (
 )
 _FORMAT_HELP = (
     "What the experts are converted to, or in a model without any, the linear layers: nvfp4, mxfp4, mxfp8, "
-    "fp8_block, fp8_channel, fp8_tensor, bf16 or fp16. Default: as stored."
+    "fp8_block, fp8_channel, fp8_tensor, int4, int8, bf16 or fp16. Default: as stored."
 )
 _DENSE_HELP = "What the linear layers that are left in 16 bits are quantised to."
 _INPUT_HELP = "What each GEMM's input is rounded to: a format, none, or auto for the checkpoint's own."

@@ -23,7 +23,7 @@ from moesaic.bench.shapes import (
 )
 
 FORMAT_HELP = (
-    "nvfp4, mxfp4, mxfp8, fp8_block, fp8_channel, fp8_tensor, bf16 or fp16. "
+    "nvfp4, mxfp4, mxfp8, fp8_block, fp8_channel, fp8_tensor, int4, int8, bf16 or fp16. "
     "WEIGHTS:INPUTS, as in mxfp4:mxfp8, gives the input format too."
 )
 SHAPE_HELP = (
