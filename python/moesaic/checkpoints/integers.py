@@ -196,12 +196,12 @@ def _codes(words: torch.Tensor, bits: int) -> torch.Tensor:
 
 
 def _bytes(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    return codes if bits == 8 else codes[..., ::2].bitwise_or(codes[..., 1::2] << 4)
+    return codes if bits == 8 else torch.bitwise_or(codes[..., ::2], codes[..., 1::2] << 4)
 
 
 def _unpack_awq(_: Integers, codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor) -> Members:
     def in_order(values: torch.Tensor) -> torch.Tensor:
-        return values.mT.unflatten(-2, (-1, 8))[..., _AWQ_NIBBLES, :].flatten(-3, -2)
+        return torch.unflatten(values.mT, -2, (-1, 8))[..., _AWQ_NIBBLES, :].flatten(-3, -2)
 
     # A byte of ours has two inputs of one output, and a stored byte has two outputs of one input.
     stored = _codes(codes, 8)
