@@ -6,7 +6,7 @@ from torch.compiler import is_compiling
 from moesaic._activation import Activation
 from moesaic._arguments import as_integer, check_tensors
 from moesaic._config import MoeConfig
-from moesaic._layer import Tokens
+from moesaic._layer import Layer, Tokens
 from moesaic._module import PackedModule, blame_arguments, choose_device
 from moesaic._ops import traced_output, traced_tokens
 from moesaic._plan import Plan
@@ -112,11 +112,26 @@ class MoE(ExpertsModule):
         super().__init__(
             config, choose_device(device, [up, down]), engine, max_sms, deterministic, batch_invariant
         )
+        self._set_expert_map(expert_map)
+        self._layer.pack(weights, self.packed)
+
+    @classmethod
+    def _unwritten(cls, config: MoeConfig, device: torch.device, expert_map: torch.Tensor | None) -> "MoE":
+        """For a loader that holds only some experts at a time, and gives each run of them to `_write`."""
+        moe = cls.__new__(cls)
+        ExpertsModule.__init__(moe, config, device, None, None)
+        moe._set_expert_map(expert_map)
+        return moe
+
+    def _write(self, run: slice, weights: MoeWeights) -> None:
+        rows = self.packed[run]
+        Layer(self._config._replace(num_experts=len(rows)), self._layer.device).pack(weights, rows)
+
+    def _set_expert_map(self, expert_map: torch.Tensor | None) -> None:
         if expert_map is not None:
-            _check_expert_map(expert_map, config.num_experts)
+            _check_expert_map(expert_map, self.num_experts)
             expert_map = expert_map.to(self._layer.device, torch.int32).resolve_neg().contiguous()
         self.register_buffer("expert_map", expert_map)
-        self._layer.pack(weights, self.packed)
 
     @property
     def intermediate(self) -> int:

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 import moesaic as ms
 from cases import MAX_ERROR
 from moesaic._reference import relative_l2
+from moesaic.checkpoints import experts as experts_module
 from tiny_models import edit_json, edit_tensors, skip_if_it_cannot_run, typical_error
 
 FOLDER = Path(__file__).parents[1] / "data/checkpoints"
@@ -115,6 +116,19 @@ def test_auto_rounds_inputs_only_where_there_are_tensor_cores_for_it(name, gpu, 
     has_cores = {"cpu": False, "h100": has_fp8_inputs, "rtx-pro-6000": is_native_on_sm120}[gpu]
     experts = json.loads(moesaic("inspect", FOLDER / name, "--gpu", gpu, "--json", "-").out)["layers"][0]
     assert (experts["format"], experts["input_format"]) == (format, own if has_cores else None)
+
+
+@pytest.mark.parametrize("name", ["modelopt_nvfp4", "modelopt_fp8_tensor", "ct_stacked_gpt_oss", "gpt_oss"])
+def test_a_layer_that_is_packed_in_runs_has_the_same_bytes(name, device, monkeypatch):
+    options = {"input_format": FORMATS[name][1], "device": device}
+    whole, sizes, stack = load(FOLDER / name, **options).experts, [], experts_module.stack
+    monkeypatch.setattr(experts_module, "_LEAST_RUN_WEIGHTS", 1)
+    monkeypatch.setattr(
+        experts_module, "stack", lambda each, count: sizes.append(count) or stack(each, count)
+    )
+    in_runs = load(FOLDER / name, **options).experts
+    assert (sizes, repr(in_runs)) == ([2] * 6, repr(whole))
+    assert torch.equal(in_runs.packed, whole.packed)
 
 
 def test_a_named_format_converts_quantised_weights():

@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
+from typing import Any
 
 import torch
 
 from moesaic._config import PLAIN_FORMATS
 from moesaic._experts import STORED_SCALE_FORMATS, select_expert
 from moesaic._moe import MoE
-from moesaic._weights import Matrices
+from moesaic._weights import Matrices, MoeWeights
 from moesaic.checkpoints.config import ExpertsConfig
 from moesaic.checkpoints.convert import EVERYTHING, convert, stack
 from moesaic.checkpoints.families import Layout, Matrix
@@ -17,6 +18,8 @@ from moesaic.checkpoints.files import Checkpoint
 from moesaic.checkpoints.inputs import choose_input_format
 from moesaic.checkpoints.modules import StoredModule, find_key, in_order_of, read_module
 from moesaic.checkpoints.share import WHOLE, Share, Split, find_share
+
+_LEAST_RUN_WEIGHTS = 1 << 23
 
 
 class ExpertsReader:
@@ -71,18 +74,42 @@ class ExpertsReader:
         share = self._share(format)
         input_format = self.input_format(input_format, format)
         input_scales = self._input_scales() if input_format in STORED_SCALE_FORMATS else None
-        biases, weights = self.biases(format), self.matrices(format, advance)
-        try:
-            return MoE(
-                **weights,  # type: ignore[arg-type]
-                **biases,  # type: ignore[arg-type]
-                activation=self.config.activation,
-                input_format=input_format,
-                input_scales=input_scales,
-                expert_map=share.expert_map(self.config.num_experts),
-            )
-        except ValueError as error:
-            raise ValueError(f"Cannot load {self._experts_place(share)}: {error}") from error
+        biases, expert_map = self.biases(format), share.expert_map(self.config.num_experts)
+
+        def write(moe: MoE | None, run: slice) -> MoE:
+            part = share._replace(experts=share.experts[run])
+            arguments: dict[str, Any] = {
+                role: self._stacked(role, format, part, advance) for role in self._roles
+            }
+            arguments |= {name: bias[run] for name, bias in biases.items() if bias is not None}
+            if input_scales is not None:
+                arguments["input_scales"] = [each[run] if each.dim() else each for each in input_scales]
+            try:
+                weights = MoeWeights(**arguments)
+                if moe is None:
+                    config = weights.config(self.config.activation, input_format)
+                    moe = MoE._unwritten(
+                        config._replace(num_experts=len(share.experts)), self._device, expert_map
+                    )
+                moe._write(run, weights)
+            except ValueError as error:
+                raise ValueError(f"Cannot load {self._experts_place(part)}: {error}") from error
+            return moe
+
+        first, *later = self._runs()
+        return reduce(write, later, write(None, first))
+
+    def _runs(self) -> list[slice]:
+        """A large layer is packed a quarter at a time, so that it is never held twice.
+
+        A run has two experts at least, since one input scale would be taken for that of them all.
+        """
+        count = len(self._expert_ids)
+        num_runs = max(min(4, count // 2, self.num_weights // _LEAST_RUN_WEIGHTS), 1)
+        return [
+            slice(run.start, run.stop)
+            for run in (Split(idx, num_runs).run_of(count) for idx in range(num_runs))
+        ]
 
     def matrices(self, format: str, advance: Callable[[], None] = lambda: None) -> dict[str, Matrices]:
         """Under the names that `MoE` gives them, as are the biases."""
@@ -134,16 +161,17 @@ class ExpertsReader:
     def all_stored(self) -> list[StoredModule]:
         return [stored for role in self._roles for stored in self._stored(role)]
 
-    def _stored(self, role: str) -> Iterator[StoredModule]:
-        """The whole of one matrix, for each of the share's experts.
+    def _stored(self, role: str, ids: range | None = None) -> Iterator[StoredModule]:
+        """The whole of one matrix, for each of these experts, or of the share's.
 
         Where down's inputs are reordered, so are the outputs of gate and up, and the two cancel.
         """
+        ids = ids or self._expert_ids
         if role == "down" or not self.config.scheme.has_integers:
-            return self._as_read(role)
-        return map(in_order_of, self._as_read(role), self._as_read("down"))
+            return self._as_read(role, ids)
+        return map(in_order_of, self._as_read(role, ids), self._as_read("down", ids))
 
-    def _as_read(self, role: str) -> Iterator[StoredModule]:
+    def _as_read(self, role: str, ids: range) -> Iterator[StoredModule]:
         config = self.config
         matrix: Matrix = getattr(self.layout, role)
         num_rows, k = oriented(role, config.intermediate, config.expert_hidden)
@@ -161,13 +189,13 @@ class ExpertsReader:
             )
 
         stacked = None if matrix.is_per_expert else read(matrix.module, config.num_experts)
-        for idx in self._expert_ids:
+        for idx in ids:
             stored = read(matrix.module.format(expert=idx)) if stacked is None else _select(stacked, idx)
             yield stored._replace(place=f"Expert {idx} of {stored.place}")
 
     def _stacked(self, role: str, format: str, share: Share, advance: Callable[[], None]) -> Matrices:
         def converted() -> Iterator[tuple[str, Matrices]]:
-            for stored in self._stored(role):
+            for stored in self._stored(role, share.experts):
                 part = cuts(role, share.channels)
                 yield stored.place, convert(stored.place, stored.weights, format, self._device, *part)
                 advance()
