@@ -1,6 +1,8 @@
-// Quantises an expert layer to NVFP4, runs it on the CPU, and checks it against the FP64 reference. On a GPU
-// the calls are the same, with device memory in the views and a stream as the last argument.
+// Quantises an expert layer to NVFP4, runs it on the CPU by itself and in a block with a router, and checks
+// both against the FP64 reference. On a GPU the calls are the same, with device memory in the views and a
+// stream as the last argument.
 
+#include <moesaic/block.h>
 #include <moesaic/moe.h>
 #include <moesaic/reference.h>
 
@@ -81,13 +83,28 @@ int main() {
       .x = contiguous(x.data(), DType::kBf16, {kTokens, kHidden}),
       .topk_ids = contiguous(topk_ids.data(), DType::kInt32, {kTokens, kTopK}),
       .topk_weights = contiguous(topk_weights.data(), DType::kFp32, {kTokens, kTopK})};
-  moe.run(packed, inputs, contiguous(y.data(), DType::kBf16, {kTokens, kHidden}),
-          contiguous(workspace.data(), DType::kUint8, {workspace_bytes}));
+  const auto out = contiguous(y.data(), DType::kBf16, {kTokens, kHidden});
+  moe.run(packed, inputs, out, contiguous(workspace.data(), DType::kUint8, {workspace_bytes}));
 
-  std::vector<double> expected(y.size());
-  moesaic::reference_moe(config, weights, inputs,
-                         contiguous(expected.data(), DType::kFp64, {kTokens, kHidden}));
-  const double error = relative_error(y, expected);
-  std::cout << "relative error " << error << '\n';
-  return error < 6e-3 ? 0 : 1;
+  const auto is_right = [&](const char* name) {
+    std::vector<double> expected(y.size());
+    moesaic::reference_moe(config, weights, inputs,
+                           contiguous(expected.data(), DType::kFp64, {kTokens, kHidden}));
+    const double error = relative_error(y, expected);
+    std::cout << name << ": relative error " << error << '\n';
+    return error < 6e-3;
+  };
+  if (!is_right("layer")) return 1;
+
+  // A block chooses the experts itself, and can write its choices out. Shared experts are a third argument.
+  std::vector<float> router_weight = random_values(kExperts * kHidden, 1.0F / 16);
+  const moesaic::Router router{.top_k = kTopK,
+                               .renormalize = true,
+                               .weight = contiguous(router_weight.data(), DType::kFp32, {kExperts, kHidden})};
+  const moesaic::MoeBlock block(router, {.layer = moe, .packed = packed});
+  const int64_t block_bytes = block.plan(kTokens).experts.workspace_bytes;
+  workspace.resize(block_bytes);
+  block.run({.x = inputs.x}, {.out = out, .topk_ids = inputs.topk_ids, .topk_weights = inputs.topk_weights},
+            contiguous(workspace.data(), DType::kUint8, {block_bytes}));
+  return is_right("block") ? 0 : 1;
 }
