@@ -3,16 +3,14 @@
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
 
 from moesaic._arguments import as_integer, check_tensors
 from moesaic._block_call import BlockCall, BlockPlan, BlockState
 from moesaic._experts import token_dtype
 from moesaic._linear import Linear
 from moesaic._linear_mlp import LinearMlp, apply_in_own_type
-from moesaic._module import blame_arguments
+from moesaic._module import PackedModule
 from moesaic._moe import MoE
-from moesaic._ops import traced_output
 from moesaic._parallel.layer import ExpertParallelMoE
 from moesaic._router import Router, check_tokens
 from moesaic._shared_experts import SharedExperts
@@ -47,8 +45,9 @@ class MoEBlock(torch.nn.Module):
         _check_type("shared", shared, SharedExperts, LinearMlp, type(None))
         self.router, self.experts, self.shared = router, experts, shared
         self.to_latent, self.from_latent = latent or (None, None)
-        if any(getattr(part, "batch_invariant", False) for part in experts.modules()):
-            router.batch_invariant = True
+        local = experts if isinstance(experts, MoE) else experts.experts
+        self._check_parts(local)
+        router.batch_invariant |= local.batch_invariant
         if self._why_in_parts() is None:
             self._call().plan(1)  # Refuses parts that do not fit together, before any is changed.
             if isinstance(shared, SharedExperts) and isinstance(experts, MoE):
@@ -75,35 +74,25 @@ class MoEBlock(torch.nn.Module):
             topk_ids, topk_weights: Contiguous int32 and float32 [..., top_k], to get the router's choices.
             is_padding: bool [...]. These tokens take no routed expert, and their output means nothing.
         """
-        weight = self.router.weight
-        check_tokens(x, weight.shape[1], weight.dtype, weight.device)
-        if is_padding is not None:
-            check_tensors(is_padding=is_padding)
-            if is_padding.dtype != torch.bool or is_padding.shape != x.shape[:-1]:
-                raise ValueError(
-                    f"is_padding is {is_padding.dtype} {list(is_padding.shape)}, "
-                    f"but must be torch.bool {list(x.shape[:-1])}."
-                )
         if self._why_in_parts() is not None:
             return self._run_in_parts(x, input_ids, is_padding, topk_ids, topk_weights, out, workspace)
+        self._check_inputs(x, is_padding)
         if (shared := self._shared_apart()) is None:
-            return self._run(x, is_padding, topk_ids, topk_weights, out, workspace)
+            return self._call().launch(x, is_padding, topk_ids, topk_weights, out, workspace)
         shared_output = _shared_output(shared, x)  # First, since `out` may be `x`.
-        return self._run(x, is_padding, topk_ids, topk_weights, out, workspace).add_(shared_output)
+        return self._call().launch(x, is_padding, topk_ids, topk_weights, out, workspace).add_(shared_output)
 
     def plan(self, num_tokens: int) -> BlockPlan:
         """How a batch of this size runs."""
         num_tokens = as_integer("num_tokens", num_tokens)
         if (reason := self._why_in_parts()) is not None:
             layer = self.experts
-            experts = (
-                layer.plan(num_tokens, self.router.top_k)
-                if isinstance(layer, MoE)
-                else layer.plan(num_tokens)
-            )
-            return BlockPlan(
-                experts, None, f"Each part runs apart, because {reason}.", experts.workspace_bytes
-            )
+            if isinstance(layer, MoE):
+                experts = layer.plan(num_tokens, self.router.top_k)
+                workspace_bytes = layer.workspace_bytes(num_tokens, self.router.top_k)
+            else:
+                experts, workspace_bytes = layer.plan(num_tokens), layer.workspace_bytes()
+            return BlockPlan(experts, None, f"Each part runs apart, because {reason}.", workspace_bytes)
         plan = self._call().plan(num_tokens)
         if self._shared_apart() is None:
             return plan
@@ -117,6 +106,36 @@ class MoEBlock(torch.nn.Module):
         """Enough for this many tokens or fewer."""
         return self.plan(num_tokens).workspace_bytes
 
+    def _check_parts(self, local: MoE) -> None:
+        """What the library would not see, if they run apart."""
+        experts, (num_ids, hidden) = self.experts, self.router.weight.shape
+        expert_map = experts.expert_map if isinstance(experts, MoE) else None
+        expected = [
+            experts.num_experts if expert_map is None else len(expert_map),
+            local.hidden if self.to_latent is None else self.to_latent.in_features,
+        ]
+        if [num_ids, hidden] != expected:
+            raise ValueError(
+                f"The router's weight has shape {[num_ids, hidden]}, but must be {expected}: a row for each "
+                "of the layer's experts, or for each id of the expert_map."
+            )
+        layers = [part for part in self.modules() if isinstance(part, PackedModule)]
+        if any(layer.batch_invariant != local.batch_invariant for layer in layers):
+            raise ValueError(
+                "batch_invariant is set for only some of the block's layers. Set it for all, or for none."
+            )
+
+    def _check_inputs(self, x: torch.Tensor, is_padding: torch.Tensor | None) -> None:
+        weight = self.router.weight
+        check_tokens(x, weight.shape[1], weight.dtype, weight.device)
+        if is_padding is not None:
+            check_tensors(is_padding=is_padding)
+            if is_padding.dtype != torch.bool or is_padding.shape != x.shape[:-1]:
+                raise ValueError(
+                    f"is_padding is {is_padding.dtype} {list(is_padding.shape)}, "
+                    f"but must be torch.bool {list(x.shape[:-1])}."
+                )
+
     def _why_in_parts(self) -> str | None:
         router, experts = self._modules["router"], self._modules["experts"]
         if self.to_latent is not None:
@@ -125,11 +144,11 @@ class MoEBlock(torch.nn.Module):
             return "the experts exchange tokens with other ranks"
         if type(router) is not Router:
             return "the router chooses in a way of its own"
-        return "the router or the experts have hooks" if _has_hooks(router) or _has_hooks(experts) else None
+        return "the router or the experts have hooks" if has_hooks(router) or has_hooks(experts) else None
 
     def _shared_apart(self) -> torch.nn.Module | None:
         shared = self.shared
-        return None if isinstance(shared, SharedExperts) and not _has_hooks(shared) else shared
+        return None if isinstance(shared, SharedExperts) and not has_hooks(shared) else shared
 
     def _call(self) -> BlockCall:
         # Straight from the modules' tables, which is microseconds quicker than through their attributes.
@@ -154,32 +173,6 @@ class MoEBlock(torch.nn.Module):
         )
         return BlockCall(experts._layer, None if shared is None else shared._layer, state)
 
-    def _run(
-        self,
-        x: torch.Tensor,
-        is_padding: torch.Tensor | None,
-        topk_ids: torch.Tensor | None,
-        topk_weights: torch.Tensor | None,
-        out: torch.Tensor | None,
-        workspace: torch.Tensor | None,
-    ) -> torch.Tensor:
-        call = self._call()
-        if is_compiling():
-            out = traced_output(x, out, x.shape[-1])
-            recipes = call.experts.recipe_text, None if call.shared is None else call.shared.recipe_text
-            torch.ops.moesaic.block(
-                *recipes, *call.state, x.detach(), is_padding, topk_ids, topk_weights, out, workspace
-            )
-            return out
-        try:
-            return call.run(x, is_padding, topk_ids, topk_weights, out, workspace)
-        except Exception:
-            choices = {"topk_ids": topk_ids, "topk_weights": topk_weights}
-            blame_arguments(
-                x, out, workspace, **{name: each for name, each in choices.items() if each is not None}
-            )
-            raise
-
     def _run_in_parts(
         self,
         x: torch.Tensor,
@@ -190,9 +183,15 @@ class MoEBlock(torch.nn.Module):
         out: torch.Tensor | None,
         workspace: torch.Tensor | None,
     ) -> torch.Tensor:
-        ids, weights = self.router(x, input_ids)
-        _hand_over("topk_ids", ids, topk_ids)
-        _hand_over("topk_weights", weights, topk_weights)
+        try:
+            self._check_inputs(x, is_padding)
+            ids, weights = self.router(x, input_ids)
+            _hand_over("topk_ids", ids, topk_ids)
+            _hand_over("topk_weights", weights, topk_weights)
+        except (TypeError, ValueError):
+            if isinstance(self.experts, ExpertParallelMoE):  # The other ranks wait for this one.
+                self.experts._take_part(getattr(x, "dtype", None))
+            raise
         if is_padding is not None:
             ids = ids.masked_fill(is_padding[..., None], -1)
         if self.to_latent is None or self.from_latent is None:
@@ -217,7 +216,7 @@ def _shared_output(shared: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
     return y
 
 
-def _has_hooks(module: Any) -> bool:
+def has_hooks(module: Any) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 

@@ -4,10 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
+from torch.compiler import is_compiling
 
 from moesaic._layer import Layer
+from moesaic._module import blame_arguments
 from moesaic._native import lib
-from moesaic._ops import WRITTEN, layer_for, operator
+from moesaic._ops import WRITTEN, layer_for, operator, traced_output
 from moesaic._plan import Plan, from_fields
 from moesaic._router import is_left_to_cublas, multiply_in_cublas
 
@@ -64,6 +66,31 @@ class BlockCall(NamedTuple):
             str(why_apart),
             workspace_bytes,
         )
+
+    def launch(
+        self,
+        x: torch.Tensor,
+        is_padding: torch.Tensor | None = None,
+        topk_ids: torch.Tensor | None = None,
+        topk_weights: torch.Tensor | None = None,
+        out: torch.Tensor | None = None,
+        workspace: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        if is_compiling():
+            out = traced_output(x, out, x.shape[-1])
+            recipes = self.experts.recipe_text, None if self.shared is None else self.shared.recipe_text
+            torch.ops.moesaic.block(
+                *recipes, *self.state, x.detach(), is_padding, topk_ids, topk_weights, out, workspace
+            )
+            return out
+        try:
+            return self.run(x, is_padding, topk_ids, topk_weights, out, workspace)
+        except Exception:
+            choices = {"topk_ids": topk_ids, "topk_weights": topk_weights}
+            blame_arguments(
+                x, out, workspace, **{name: each for name, each in choices.items() if each is not None}
+            )
+            raise
 
     def run(
         self,

@@ -265,7 +265,7 @@ def test_parts_that_do_not_fit_are_refused():
     block, narrow = block_case(NVFP4, 2).build(cpu), block_case(NVFP4, 2, TINY).build(cpu)
     with pytest.raises(ValueError, match="hidden size is 64, but must be the routed experts', 416"):
         ms.MoEBlock(block.router, block.experts, narrow.shared)
-    with pytest.raises(ValueError, match="batch_invariant is set for only one"):
+    with pytest.raises(ValueError, match="batch_invariant is set for only some"):
         ms.MoEBlock(block.router, block.experts, block_case(NVFP4, 2).build(cpu, batch_invariant=True).shared)
     with pytest.raises(TypeError, match=r"router is a MoE, but must be a moesaic\.Router"):
         ms.MoEBlock(block.experts, block.experts)

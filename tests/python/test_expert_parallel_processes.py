@@ -15,6 +15,8 @@ import torch
 import torch.distributed as dist
 
 import moesaic as ms
+from blocks import block_case
+from cases import Backend
 from pairings import ROUNDED, Pairing
 from spread import (
     NUM_EXPERTS,
@@ -90,6 +92,35 @@ def formats(rank):
     whole_layer().check(
         rank.spread(whole_layer(), exchange)(x, ids, weights).flatten(0, 1), whole_layer().expected[:6]
     )
+
+
+def block(rank):
+    """Each rank has the router and the shared experts whole, for its own tokens."""
+    case = block_case(Pairing("nvfp4"), 40, num_experts=NUM_EXPERTS)
+    whole = case.build(Backend(torch.device(rank.device), None))
+    local = ms.MoE(**share_of_experts(case.experts, rank.idx, rank.size), device=rank.device)
+    exchange = new_exchange(None, case)
+    spread = ms.MoEBlock(whole.router, ms.ExpertParallelMoE(local, exchange), whole.shared)
+    assert "other ranks" in spread.plan(1).why_apart
+    workspace = torch.empty(spread.workspace_bytes(1), dtype=torch.uint8, device=rank.device)
+
+    def check(tokens):
+        x = case.x[tokens].to(rank.device, copy=True)
+        assert spread(x, out=x, workspace=workspace) is x
+        exchange.check()
+        if len(x):
+            case.check(x.cpu(), case.expected[tokens])
+
+    for tokens in ((slice(1), slice(1, 40)), (slice(0), slice(5))):
+        check(tokens[rank.idx])
+    if rank.idx == 0:
+        check(slice(7))
+    else:  # A call that is refused still takes part.
+        with pytest.raises(TypeError, match="16-bit floats"):
+            spread(case.x.float().to(rank.device))
+    check(slice(3))
+    with pytest.raises(ValueError, match=rf"shape \[5, 416\], but must be \[{NUM_EXPERTS}, 416\]"):
+        ms.MoEBlock(ms.Router(whole.router.weight[:5], top_k=3, renormalize=True), spread.experts)
 
 
 def fallback(rank):
@@ -219,7 +250,7 @@ def test_a_thousand_rounds_match_and_repeat(tmp_path, num_ranks):
     run_ranks(tmp_path, endurance, num_ranks)
 
 
-@pytest.mark.parametrize("scenario", [formats, mistakes, lateness, pause, compiled])
+@pytest.mark.parametrize("scenario", [formats, mistakes, lateness, pause, compiled, block])
 def test_two_ranks(tmp_path, scenario):
     run_ranks(tmp_path, scenario, 2)
 
@@ -229,7 +260,7 @@ def test_a_killed_rank_is_named_by_the_others(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scenario", [endurance, lateness])
+@pytest.mark.parametrize("scenario", [endurance, lateness, block])
 def test_two_ranks_through_symmetric_memory(tmp_path, scenario):
     run_ranks(tmp_path, scenario, 2, "cuda:0", TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1")
 

@@ -13,9 +13,11 @@ import moesaic as ms
 from cases import MAX_ERROR, Backend, assert_same_bits
 from moesaic._reference import relative_l2
 from pairings import BLOCK_SCALED, PAIRINGS, Pairing, for_pairings, in_format, moe_case
+from tiny_models import family, save
 
 CPU = Backend(torch.device("cpu"), None)
-RELEASED = sorted((Path(__file__).parent.parent / "data/released").glob("*/*.pt"))
+DATA = Path(__file__).parents[1] / "data"
+RELEASED = sorted(DATA.glob("released/*/*.pt"))
 
 # What a fixed layer packs to, in each layout that was ever released. Add to these, and change none.
 CHECKSUMS = {
@@ -74,6 +76,24 @@ def test_what_a_release_saved_gives_its_output(device, path):
     limit = 2e-2 if "-x-" in path.stem and device.type == "cuda" else MAX_ERROR
     for layer in (pickled.to(device), emptied):
         assert relative_l2(layer(*(tensor.to(device) for tensor in inputs)).cpu(), expected.double()) < limit
+
+
+@pytest.mark.parametrize("dense_format", ["nvfp4", "bf16"])
+def test_a_block_with_shared_experts_takes_the_state_that_the_first_release_saved(
+    device, dense_format, tmp_path
+):
+    """It held them as linear layers."""
+    _, state, (x,), expected = torch.load(
+        DATA / f"released/cf33de9/block-gated-{dense_format}.pt", weights_only=False
+    )
+    sizes = {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 64, "num_experts": 4}
+    folder = save(family("qwen3_5_moe_text", **sizes, initializer_range=0.01), tmp_path)
+    options = {"format": "nvfp4", "dense_format": None if dense_format == "bf16" else dense_format}
+    block = ms.load_moe(folder, layer=1, **options, device=device)
+    assert isinstance(block.shared, ms.SharedExperts)
+    with pytest.warns(UserWarning, match="separate linear layers"):
+        block.load_state_dict(state)
+    assert relative_l2(block(x.to(device)).cpu(), expected.double()) < MAX_ERROR
 
 
 def test_there_are_saved_layers_to_load():

@@ -219,6 +219,8 @@ def test_a_model_that_the_first_release_pickled_still_runs():
     forward = b"cmoesaic.integrations.transformers._routing\n_forward\n."
     x = torch.randn(3, HIDDEN).bfloat16()
     result = pickle.loads(forward)(gate, pickle.loads(routing)(2, True), torch.bfloat16, x)
-    assert all(map(torch.equal, result, gate(x)))
+    assert torch.equal(result[0], gate(x)[0].bfloat16())
+    assert torch.equal(result[2], gate(x)[2])
+    torch.testing.assert_close(result[1], gate(x)[1], rtol=2**-6, atol=0)  # Its logits are BF16.
     with pytest.raises(ValueError, match="Keep the checkpoint"):
         pickle.loads(b"cmoesaic.integrations.transformers._loading\n_refuse_to_save\n.")()

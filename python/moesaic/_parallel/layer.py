@@ -121,17 +121,18 @@ class ExpertParallelMoE(torch.nn.Module):
                 self.experts, Batch(rows, ids.resolve_neg(), weights.resolve_neg(), out_rows), workspace
             )
         except (TypeError, ValueError):
-            self._route.run(self.experts, self._empty_batch(getattr(x, "dtype", None)), None)
+            self._take_part(getattr(x, "dtype", None))
             raise
         return result
 
-    def _empty_batch(self, dtype: Any) -> Batch:
+    def _take_part(self, dtype: Any) -> None:
+        """With no tokens."""
         layer, limits = self.experts._layer, self.exchange._limits
         x = torch.empty(
             0, limits.hidden, dtype=dtype if dtype in layer.handles else layer.dtype, device=layer.device
         )
         ids = x.new_empty(0, limits.top_k, dtype=torch.int32)
-        return Batch(x, ids, x.new_empty(ids.shape), x)
+        self._route.run(self.experts, Batch(x, ids, x.new_empty(ids.shape), x), None)
 
     def _check_expert_map(self) -> None:
         """`load_moe(ep=...)` gives one, which says what the ranks' order does."""

@@ -104,7 +104,7 @@ class LayerReader(ExpertsReader):
             for role, module in stored.items()
         }
         try:
-            return _as_shared_experts(parts, config.activation, weigher)
+            return as_shared_experts(parts, config.activation, weigher)
         except ValueError as error:
             raise ValueError(f"Cannot load {stored['up'].place} and its neighbours: {error}") from error
 
@@ -168,7 +168,7 @@ def _exact_dtype(stored: StoredModule, dtype: torch.dtype) -> torch.dtype:
     return dtype if stored.kind == dtype else torch.float32
 
 
-def _as_shared_experts(
+def as_shared_experts(
     parts: dict[str, LinearArguments], activation: Activation, weigher: torch.Tensor | None
 ) -> SharedExperts | LinearMlp:
     """One expert has one format, and rounds its input once for both gate and up."""

@@ -24,6 +24,8 @@ def from_pretrained(
     input_format: str | None = "auto",
     device: torch.device | str | None = None,
     revision: str | None = None,
+    batch_invariant: bool = False,
+    fuse_shared_experts: bool = False,
     **options: Any,
 ) -> Any:
     """Returns transformers' causal language model, with our expert and linear layers, for inference.
@@ -40,6 +42,9 @@ def from_pretrained(
             where the device has tensor cores for it, and otherwise None.
         device: Default: the CPU.
         revision: A branch, tag or commit on the hub. Default: main.
+        batch_invariant: As for `MoE`. It binds our layers and blocks, and not the model's attention or norms.
+        fuse_shared_experts: Whether shared experts become `SharedExperts`, which run with the routed ones.
+            Their linear layers then leave the model and its state dict, and it has no `save_pretrained`.
         options: Those of transformers' `from_pretrained`, such as `device_map`, `attn_implementation`,
             `dtype` and `token`, and settings that replace those of the model's config.
 
@@ -48,7 +53,7 @@ def from_pretrained(
         ValueError: The checkpoint is damaged, or it or an argument asks for what the layers cannot do.
         TypeError: One of the `options` would have no effect.
     """
-    config = Config(format, dense_format, input_format)
+    config = Config(format, dense_format, input_format, batch_invariant, fuse_shared_experts)
     from moesaic.integrations.transformers._loading import load_model
 
     return load_model(name, config, device, revision, options)

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
+from moesaic._arguments import as_flag
 from moesaic.checkpoints.dense import Conversion
 from moesaic.integrations.transformers._version import require_transformers
 
@@ -19,9 +20,13 @@ class Config:
     format: str | None = None
     dense_format: str | None = None
     input_format: str | None = "auto"
+    batch_invariant: bool = False
+    fuse_shared_experts: bool = False
 
     def __post_init__(self) -> None:
         conversion_of(self).check()
+        as_flag("batch_invariant", self.batch_invariant)
+        as_flag("fuse_shared_experts", self.fuse_shared_experts)
         require_transformers()
         import moesaic.integrations.transformers._quantizer  # noqa: F401  It registers itself.
 

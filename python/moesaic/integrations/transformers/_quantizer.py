@@ -13,6 +13,7 @@ from moesaic._config import PLAIN_FORMATS
 from moesaic._experts import PLAIN_DTYPES
 from moesaic.checkpoints.files import Shards
 from moesaic.checkpoints.modules import is_quantized
+from moesaic.integrations.transformers._blocks import fuse_blocks
 from moesaic.integrations.transformers._config import Config, conversion_of
 from moesaic.integrations.transformers._replacement import Replacement
 
@@ -73,8 +74,9 @@ class Quantizer(HfQuantizer):
         replacement, self._replacement = self._replacement, None
         assert replacement is not None
         replacement.put_in(model)
+        fuse_blocks(model.eval().requires_grad_(False), replacement, self.quantization_config)
         model.save_pretrained = Saver.of(model, replacement.checkpoint.opener(), replacement.dtype)
-        return model.eval().requires_grad_(False)
+        return model
 
     def is_serializable(self) -> bool:
         return False

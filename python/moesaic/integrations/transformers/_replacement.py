@@ -15,7 +15,7 @@ from moesaic._linear import Linear
 from moesaic._plan import supports
 from moesaic.checkpoints.config import ExpertsConfig, find_family, read_routing
 from moesaic.checkpoints.convert import as_finite, bytes_per_weight, copy_to
-from moesaic.checkpoints.dense import Conversion, build_linear
+from moesaic.checkpoints.dense import Conversion, LinearArguments, build_linear, linear_arguments
 from moesaic.checkpoints.experts import ExpertsReader
 from moesaic.checkpoints.files import Checkpoint
 from moesaic.checkpoints.loading import check_runnable
@@ -63,7 +63,7 @@ class Replacement:
         modules = {name: each for name, each in model.named_modules() if not f"{name}.".startswith(inside)}
 
         self._experts = dict(self._find_experts(modules))
-        self._routing = (
+        self.routing = (
             read_routing(checkpoint.config, self._family) if self._family and self._experts else None
         )
         head = model.get_output_embeddings()
@@ -100,6 +100,12 @@ class Replacement:
     def stored_linear(self, name: str) -> StoredModule:
         shape = self._names.state[f"{name}.weight"].shape
         return read_module(self.checkpoint, self._scheme, self._stored_as[name], shape)
+
+    def linear_arguments(self, name: str, device: torch.device) -> LinearArguments:
+        """Of one that is stored as it is used."""
+        stored = self.stored_linear(name)
+        stored = stored if f"{name}.bias" in self._names.state else stored._replace(bias=None)
+        return linear_arguments(stored, *self._linear_formats(name, stored), device)
 
     def the_rest(self) -> dict[str, torch.Tensor]:
         """What transformers is to load. Tensors that the model has no place for are not even fetched."""
@@ -147,7 +153,7 @@ class Replacement:
         for name in self._experts:
             block = name.rpartition(".")[0]
             is_widened = any(key.startswith(f"{block}.") for key in widened)
-            adapt_router(model.get_submodule(block), self._routing, is_widened)
+            adapt_router(model.get_submodule(block), self.routing, is_widened)
         devices = {name: _device_of(model.get_submodule(name)) for name in (*self._linears, *self._experts)}
         read = self._find_read(model, devices)
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from moesaic._shared_experts import SharedExperts
 from moesaic.checkpoints.dense import Conversion
 from moesaic.checkpoints.draft import Draft, check_unused
 from moesaic.checkpoints.files import Checkpoint
@@ -54,6 +55,11 @@ class Saver:
         """Writes a standard checkpoint that loads to the same bits, or else raises and writes nothing."""
         model, folder = self._model() or self._shallow_copy, Path(save_directory)
         check_unused(folder)
+        if any(isinstance(module, SharedExperts) for module in model.modules()):
+            raise ValueError(
+                f"Cannot save {folder}: its shared experts are fused. Load the model without "
+                f"fuse_shared_experts, and give that when you load what you saved. {_PICKLE}"
+            )
         try:
             rewriter = Rewriter(model, self._open_source(), self._dtype, folder)
             draft = rewriter.draft()
