@@ -25,7 +25,8 @@ def cells(moesaic, *arguments):
 
 @pytest.mark.parametrize("formats", ["nvfp4", "nvfp4:nvfp4", "fp8_block:fp8_block", "fp16"])
 def test_a_block_is_timed_beside_its_routed_experts_and_its_parts(moesaic, device, formats):
-    options = "--shape", f"{GATED},{PLAIN}", "--tokens", "1,130", "--format", formats, "--device", device
+    shapes = "8x128x128-top2+128,8x128x128-top2"
+    options = "--shape", shapes, "--tokens", "1,130", "--format", formats, "--device", device
     found = cells(moesaic, "bench", "--block", *options)
     assert [(cell["kind"], cell["shape"]["shared_intermediate"]) for cell in found] == [
         ("blocks", size) for size in (128, 128, 0, 0)

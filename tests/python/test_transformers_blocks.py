@@ -18,7 +18,6 @@ from tiny_models import (
     FAMILIES,
     HIDDEN,
     INTERMEDIATE,
-    IS_OLDER,
     assert_same_logits,
     expert_block,
     family,
@@ -26,7 +25,7 @@ from tiny_models import (
     save,
 )
 
-IN_PARTS = ("deepseek_v4 by hash", "nemotron_h with Mamba and a latent", *["granitemoe"] * IS_OLDER)
+IN_PARTS = ("deepseek_v4 by hash", "nemotron_h with Mamba and a latent")
 either_way = pytest.mark.parametrize("fuses", [False, True], ids=["shared apart", "shared fused"])
 
 
@@ -71,7 +70,7 @@ def test_each_familys_block_is_one_call_that_gives_what_its_own_code_does(name, 
     assert_same_logits(model, original)
 
 
-@pytest.mark.parametrize("name", IN_PARTS[:2])
+@pytest.mark.parametrize("name", IN_PARTS)
 def test_other_blocks_keep_their_own_code(name, tmp_path):
     with pytest.warns(UserWarning, match=r"changes nothing in 1 blocks, such as model\.layers\.1"):
         model = ms.from_pretrained(save(family(name), tmp_path), fuse_shared_experts=True)
