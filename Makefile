@@ -6,6 +6,7 @@
 # make test-sanitized  runs the host code's C++ tests under ASan and UBSan; ARGS go to ctest
 # make test-arm        compiles the host code for aarch64, and runs its C++ tests under qemu; ARGS go to ctest
 # make test-vllm       installs vLLM (9 GB) in build/vllm, and tests the plugin in its engine; ARGS go to pytest
+# make test-sglang     installs SGLang in build/sglang, and tests that plugin in its engine on the CPU; ARGS as above
 # make lint            runs clang-format, clang-tidy, ruff and mypy
 # make lint-sass       checks the machine code of a build with MOESAIC_CUDA_ARCHITECTURES=all
 # make wheel           puts one wheel for all three GPU architectures in dist/
@@ -28,6 +29,8 @@ SANITIZED_BUILD := build/sanitized
 ARM_BUILD := build/arm
 WHEEL_BUILD := build/wheel
 VLLM_BUILD := build/vllm
+SGLANG_BUILD := build/sglang
+ENGINES_WHEEL := build/engines-wheel
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -46,7 +49,8 @@ STAMP := $(VENV)/.built-$(shell printf %s '$(SETTINGS)' | tr -c '[:alnum:]' _)
 WITH_TESTS := $(STAMP)-tests-ON
 PACKAGE := $(or $(wildcard $(WITH_TESTS)),$(STAMP)-tests-OFF)
 
-.PHONY: run bench doctor package test test-gpu racecheck test-sanitized test-arm test-vllm lint lint-sass wheel clean
+.PHONY: run bench doctor package test test-gpu racecheck test-sanitized test-arm engines-wheel test-vllm test-sglang
+.PHONY: lint lint-sass wheel clean
 .NOTPARALLEL:
 
 run bench doctor: $(PACKAGE)
@@ -82,15 +86,23 @@ test-arm: $(VENV)/.tools
 	$(BIN)/cmake --build $(ARM_BUILD)
 	$(CTEST) --test-dir $(ARM_BUILD) $(ARGS)
 
-# vLLM pins torch and tvm-ffi, so it has an environment of its own. The wheel reuses the package's build.
-# Bytecode is kept whatever the caller prefers, since it halves the time that each process takes to import vLLM.
-test-vllm: $(PACKAGE) $(VLLM_BUILD)/venv/pyvenv.cfg
-	rm -rf $(VLLM_BUILD)/wheel
+# Each engine pins torch and tvm-ffi, so it has an environment of its own. The wheel reuses the package's build.
+engines-wheel: $(PACKAGE)
+	rm -rf $(ENGINES_WHEEL)
 	$(BIN)/python -m pip wheel --disable-pip-version-check --no-deps --no-build-isolation \
-	  --wheel-dir $(VLLM_BUILD)/wheel . --config-settings=build-dir=$(BUILD)
+	  --wheel-dir $(ENGINES_WHEEL) . --config-settings=build-dir=$(BUILD)
+
+# Bytecode is kept whatever the caller prefers, since it halves the time that each process takes to import an engine.
+test-vllm: engines-wheel $(VLLM_BUILD)/venv/pyvenv.cfg
 	$(BIN)/uv pip install --quiet --python $(VLLM_BUILD)/venv --reinstall-package moesaic \
-	  "$$(echo $(VLLM_BUILD)/wheel/*.whl)[peers,vllm]" pytest
+	  "$$(echo $(ENGINES_WHEEL)/*.whl)[peers,plot,vllm]" pytest
 	PYTHONDONTWRITEBYTECODE= $(VLLM_BUILD)/venv/bin/python -m pytest tests/vllm $(ARGS)
+
+test-sglang: engines-wheel $(SGLANG_BUILD)/venv/pyvenv.cfg
+	$(BIN)/uv pip install --quiet --python $(SGLANG_BUILD)/venv --reinstall-package moesaic \
+	  $(ENGINES_WHEEL)/*.whl --requirement tests/sglang/requirements.txt
+	$(BIN)/uv pip install --quiet --python $(SGLANG_BUILD)/venv --no-deps 'sglang==1.0.*'
+	PYTHONDONTWRITEBYTECODE= $(SGLANG_BUILD)/venv/bin/python -m pytest tests/sglang $(ARGS)
 
 lint: $(WITH_TESTS) $(VENV)/.extra-lint
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
@@ -116,7 +128,8 @@ wheel: $(VENV)/.wheel-tools
 	mv $(WHEEL_BUILD)/tagged/*.whl dist
 
 clean:
-	rm -rf $(VENV) build/make build/racecheck $(SANITIZED_BUILD) $(ARM_BUILD) $(WHEEL_BUILD) $(VLLM_BUILD) dist
+	rm -rf $(VENV) build/make build/racecheck $(SANITIZED_BUILD) $(ARM_BUILD) $(WHEEL_BUILD) dist
+	rm -rf $(VLLM_BUILD) $(SGLANG_BUILD) $(ENGINES_WHEEL)
 
 $(VENV)/.tools:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
@@ -143,7 +156,7 @@ $(VENV)/.extra-%: $(VENV)/.requirements
 	@touch $@
 
 # uv, because pip takes minutes over vLLM's two hundred packages.
-$(VLLM_BUILD)/venv/pyvenv.cfg: $(VENV)/.tools
+$(VLLM_BUILD)/venv/pyvenv.cfg $(SGLANG_BUILD)/venv/pyvenv.cfg: $(VENV)/.tools
 	$(PIP_INSTALL) uv
 	$(BIN)/uv venv --clear --python $(BIN)/python $(@D)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import moesaic as ms
-from moesaic.integrations.vllm._schemes import EXPERT_SOURCES
+from moesaic.integrations.vllm._sources import EXPERT_SOURCES
 from tiny_models import edit_json, family, save
 
 MIXED = Path(__file__).parents[1] / "data/checkpoints/modelopt_mixed"
@@ -69,7 +69,7 @@ def test_inspect_gives_the_memory_that_loading_takes(name, formats, moesaic, tmp
         ("modelopt_mixed", "h100", None, "FP8 linear kernels are faster"),
         ("modelopt_mixed", "cpu", None, None),
         ("modelopt_fp8_channel", "cpu", "does not read fp8_channel weights", None),
-        ("gpt_oss", "h100", None, "a better kernel for this 16-bit layer"),
+        ("gpt_oss", "h100", None, "16-bit linear kernels are faster"),
         ("ct_gpt_oss", "cpu", "biased or interleaved experts", None),
     ],
 )
@@ -89,8 +89,8 @@ def test_what_inspect_says_of_vllm_follows_the_plugins_table_and_the_architectur
         return " ".join(moesaic("inspect", folder, "--gpu", "h100").out.split())
 
     assert "would take the nvfp4 experts. It would leave the fp8_tensor projections to vLLM" in text(MIXED)
-    edit_json(shutil.copytree(MIXED, tmp_path / "model") / "config.json", architectures=["Step5ForCausalLM"])
-    assert re.search("would take no layer. .* the code of Step5ForCausalLM", text(tmp_path / "model"))
+    edit_json(shutil.copytree(MIXED, tmp_path / "model") / "config.json", architectures=["FlintForCausalLM"])
+    assert re.search("would take no layer. .* the code of FlintForCausalLM", text(tmp_path / "model"))
     monkeypatch.delitem(EXPERT_SOURCES, "ModelOptNvFp4FusedMoE")
     assert "would take no layer" in text(MIXED)
 

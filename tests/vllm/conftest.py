@@ -1,12 +1,12 @@
 """These tests run vLLM's real engine on the GPU, or on the CPU if there is none. They need vLLM."""
 
-import functools
 import importlib.util
 import logging
 import os
 
 import pytest
 
+from engine_fixtures import checkpoint  # noqa: F401
 from moesaic._native import why_no_gpu
 
 # vLLM reads these when it is imported, and other processes inherit them.
@@ -55,19 +55,6 @@ def _environment(tmp_path_factory):
 def cpu_only():
     if not why_no_gpu():
         pytest.skip("This test is for vLLM on a CPU. Run it with CUDA_VISIBLE_DEVICES set to nothing.")
-
-
-@pytest.fixture(scope="session")
-def checkpoint(tmp_path_factory):
-    """Takes a family and a convention, and writes each such checkpoint once."""
-
-    @functools.cache
-    def written(*names, **changes):
-        import vllm_models
-
-        return vllm_models.write(tmp_path_factory.mktemp("checkpoint"), *names, **changes)
-
-    return written
 
 
 @pytest.fixture

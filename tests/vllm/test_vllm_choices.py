@@ -77,7 +77,7 @@ def test_what_we_cannot_serve_goes_to_vllm_unless_strict(checkpoint, summaries, 
 @pytest.mark.usefixtures("cpu_only")
 def test_for_a_quantised_linear_layer_that_we_decline_vllm_seeks_a_kernel(checkpoint, monkeypatch):
     """Its first method was made without one. vLLM's wheel has none for a CPU, and must say so."""
-    monkeypatch.setattr("moesaic.integrations.vllm._linear.PROJECTIONS", {"qkv_proj"})
+    monkeypatch.setattr("moesaic.integrations.core.objections.PROJECTIONS", {"qkv_proj"})
     model = checkpoint("qwen3_moe", "compressed:nvfp4")
     with pytest.raises(ValueError, match="Failed to find a kernel"), running(model, "1"):
         pass

@@ -3,13 +3,14 @@
 import pytest
 
 import moesaic as ms
+from engine_answers import assert_agree
 from moesaic.checkpoints.dense import Conversion
 from moesaic.checkpoints.outline import Outline
 from moesaic.checkpoints.survey import list_items
 from moesaic.integrations.transformers._outline import expert_readers
 from moesaic.integrations.vllm._forecast import architecture_objection, forecast
 from moesaic.integrations.vllm._objections import model_objection
-from vllm_engines import assert_agree, expert_layers, generate, methods_of_ours, model_of, running
+from vllm_engines import expert_layers, generate, methods_of_ours, model_of, running
 
 
 def verdicts(folder):
@@ -22,7 +23,7 @@ def verdicts(folder):
     [
         *(f"compressed:{name}" for name in ("nvfp4", "mxfp4", "mxfp8", "fp8_block", "fp8_channel")),
         *(f"modelopt:{name}" for name in ("nvfp4", "mxfp8", "fp8_tensor", "fp8_channel", "fp8_block")),
-        *("fp8:fp8_block", "fp8:fp8_tensor", "bf16"),
+        *("fp8:fp8_block", "fp8:fp8_tensor", "bf16", "awq:int4", "compressed:int4"),
     ],
 )
 def test_it_takes_the_layers_that_were_forecast(checkpoint, convention):
@@ -63,7 +64,7 @@ def test_it_serves_what_save_pretrained_writes(checkpoint, tmp_path, options):
     assert not any(each.objection for each in verdicts(tmp_path))
     saved = type(source)(tmp_path, ms.from_pretrained(tmp_path, input_format=None), {}, {}, {})
     with running(saved) as llm:
-        assert {layer.quant_method.formats.format for layer in expert_layers(model_of(llm))} == {
+        assert {layer.quant_method.service.format for layer in expert_layers(model_of(llm))} == {
             options["format"]
         }
         tokens, log_probabilities = generate(llm)

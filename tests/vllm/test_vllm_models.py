@@ -6,13 +6,13 @@ import pytest
 import torch
 
 import moesaic as ms
+from engine_answers import TOLERANCE, assert_agree, errors
+from engine_models import INTEGER_CONVENTIONS
 from moesaic._experts import stack_experts
 from vllm_engines import (
-    assert_agree,
     assert_generates_like,
     call_experts,
     device,
-    errors,
     expert_layers,
     generate,
     model_of,
@@ -27,6 +27,8 @@ MODELS = [
     ("deepseek_v3", "modelopt:nvfp4"),
     ("deepseek_v3", "bf16"),
     ("qwen3_moe", "modelopt_experts:nvfp4"),
+    ("deepseek_v3", "compressed:int4"),
+    *(("qwen3_moe", convention) for convention in INTEGER_CONVENTIONS),
 ]
 
 # With each one's own input format.
@@ -84,8 +86,18 @@ def test_our_fp8_experts_between_vllms_linear_layers_are_as_close_as_its_own(che
         medians.append(errors(log_probabilities, model.log_probabilities(tokens)).median().item())
     ours, stock = medians
     print(f"In the median, logits differ by {ours:.4f} with the plugin, and by {stock:.4f} without.")
-    assert "moesaic serves 2 of" in summaries[0]
+    assert "moesaic serves 4 of" in summaries[0]
     assert ours <= 1.2 * stock < 0.1
+
+
+@pytest.mark.parametrize("input_format", ["fp8_channel", "fp8_block"])
+def test_four_bit_weights_take_fp8_inputs_on_request(checkpoint, summaries, input_format):
+    """Rounding to FP8 moves the logits a little."""
+    model = checkpoint("qwen3_moe", "compressed:mxfp4")
+    with running(model, settings={"input_format": input_format}) as llm:
+        tokens, log_probabilities = generate(llm)
+    assert f"2 experts: mxfp4 weights, {input_format} inputs" in summaries[0]
+    assert TOLERANCE < errors(log_probabilities, model.log_probabilities(tokens)).median() < 0.1
 
 
 def test_experts_in_mxfp4_beside_fp8(checkpoint, summaries, tmp_path):
@@ -150,7 +162,7 @@ def test_a_compiled_model_gives_the_same_logits(checkpoint, convention):
         assert_generates_like(llm, model)
         with torch.profiler.profile() as profile:
             generate(llm)
-    assert {"moesaic::moe", "moesaic::linear"} <= {event.name for event in profile.events()}
+    assert {"moesaic::block", "moesaic::linear"} <= {event.name for event in profile.events()}
 
 
 def assert_close(actual, expected):

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from moesaic.integrations.vllm._settings import Settings
+from moesaic.integrations.core.settings import Settings
 from vllm_engines import engine_options, expert_layers, methods_of_ours, model_of, running
 
 DEFAULTS = {"input_format": "auto", "even_if_slower": "0"}
@@ -22,29 +22,31 @@ def engine(checkpoint):
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.models import registry
 
-    from moesaic.integrations.vllm._engine import Engine
+    from moesaic.integrations.vllm._engine import VllmEngine
 
     with mock.patch.object(registry, "_run_in_subprocess", lambda function: function()):
         arguments = EngineArgs(str(checkpoint("qwen3_moe", "bf16").folder), **engine_options())
         config = arguments.create_engine_config()
     with set_current_vllm_config(config):
-        yield Engine(Settings(even_if_slower=True), config, config.model_config, "DefaultModelLoader")
+        yield VllmEngine(
+            Settings("vLLM", even_if_slower=True), config, config.model_config, "DefaultModelLoader"
+        )
 
 
 @pytest.fixture
 def pretend_gpu(monkeypatch):
     """Takes the name of a GPU to decide for. The layers still run on this machine."""
-    return lambda name: monkeypatch.setattr("moesaic.integrations.vllm._engine.Engine.gpu", name)
+    return lambda name: monkeypatch.setattr("moesaic.integrations.core.engine.Engine.gpu", name)
 
 
 @pytest.mark.parametrize(
     ("gpu", "family", "convention", "expected"),
     [
-        ("h100", "qwen3_moe", "modelopt:nvfp4", "2 o_proj, 2 experts: nvfp4 weights, 16-bit inputs"),
-        ("rtx-5090", "qwen3_moe", "modelopt:nvfp4", "2 o_proj, 2 experts: nvfp4 weights, nvfp4 inputs"),
-        ("h100", "qwen3_moe", "modelopt_experts:nvfp4", "moesaic: 2 qkv_proj, 2 o_proj: bf16 weights"),
-        ("dgx-spark", "deepseek_v3", "bf16", "2 gate_up_proj, 2 down_proj, 1 experts: bf16 weights"),
-        ("h100", "gpt_oss", "gpt_oss", f"2 o_proj: vLLM has a better kernel for this 16-bit layer{TOO_SLOW}"),
+        ("h100", "qwen3_moe", "modelopt:nvfp4", "2 experts: nvfp4 weights, 16-bit inputs"),
+        ("rtx-5090", "qwen3_moe", "modelopt:nvfp4", "2 experts: nvfp4 weights, nvfp4 inputs"),
+        ("h100", "qwen3_moe", "modelopt_experts:nvfp4", "vLLM: 2 qkv_proj, 2 o_proj: vLLM's 16-bit linear"),
+        ("dgx-spark", "deepseek_v3", "bf16", "1 gate_up_proj, 1 down_proj, 1 experts: bf16 weights"),
+        ("h100", "gpt_oss", "gpt_oss", f"2 o_proj: vLLM's 16-bit linear kernels are faster{TOO_SLOW}"),
     ],
 )
 def test_the_choice_on_each_gpu(checkpoint, summaries, pretend_gpu, gpu, family, convention, expected):
@@ -72,17 +74,6 @@ def test_where_we_are_slower_the_user_decides(checkpoint, pretend_gpu, gpu, conv
         assert len(methods_of_ours(llm)) == 6
 
 
-def test_a_shape_that_vllm_has_tuned_is_left_to_it(checkpoint, summaries, pretend_gpu, monkeypatch):
-    from vllm.model_executor.kernels.linear.cute_dsl import skinny_gemm_plans as plans
-
-    pretend_gpu("dgx-spark")
-    monkeypatch.setattr(plans, "current_platform", mock.Mock(get_device_capability=lambda: (12, 1)))
-    monkeypatch.setattr(plans.shape_dynamic_skinny_gemm, "is_available", lambda: True)
-    monkeypatch.setitem(plans.SM121_SKINNY_GEMM_PLANS, (768, 256), {})
-    with running(checkpoint("qwen3_moe", "bf16"), settings=DEFAULTS):
-        assert "vLLM: 2 qkv_proj: vLLM has a better kernel" in summaries[0]
-
-
 @pytest.mark.parametrize(
     ("kind", "reason"), [("ROCM", "must be CUDA or the CPU"), ("CUDA", "No code for it.")]
 )
@@ -91,8 +82,8 @@ def test_a_device_that_we_cannot_use(engine, monkeypatch, kind, reason):
 
     platform = type("OtherPlatform", (Platform,), {"_enum": PlatformEnum[kind], "device_name": kind})
     monkeypatch.setattr("moesaic.integrations.vllm._engine.current_platform", platform())
-    monkeypatch.setattr("moesaic.integrations.vllm._engine.why_no_gpu", lambda: "No code for it.")
-    assert reason in engine.is_supported("experts")[1]
+    monkeypatch.setattr("moesaic.integrations.core.engine.why_no_gpu", lambda: "No code for it.")
+    assert reason in engine.objection("experts")
 
 
 @pytest.mark.parametrize(
@@ -104,29 +95,29 @@ def test_a_device_that_we_cannot_use(engine, monkeypatch, kind, reason):
         ("linear", "offload_config.prefetch.offload_group_size", 2, "offloaded"),
         ("experts", "parallel_config.enable_elastic_ep", True, "elastic"),
         ("experts", "parallel_config.enable_fault_tolerance", True, "fault tolerance"),
+        ("experts", "kernel_config.monokernel", True, "--monokernel"),
         ("linear", "lora_config", "LoRAConfig", "LoRA"),
         ("experts", "weight_transfer_config", "WeightTransferConfig", "VLLM_RELOAD_MODE=layerwise"),
     ],
 )
 def test_an_option_that_we_would_not_honour(engine, monkeypatch, kind, field, value, reason):
-    assert engine.is_supported(kind) == (True, None)
+    assert engine.objection(kind) is None
     *path, name = field.split(".")
     if not path:
         value = resolve_name(f"vllm.config:{value}")()
     monkeypatch.setattr(functools.reduce(getattr, path, engine.config), name, value)
-    assert reason in engine.is_supported(kind)[1]
+    assert reason in engine.objection(kind)
 
 
 @pytest.mark.parametrize(
     ("variable", "value", "reason"),
     [
-        ("VLLM_BATCH_INVARIANT", "1", "our bits depend on the batch"),
         ("VLLM_RELOAD_MODE", "direct", "VLLM_RELOAD_MODE=layerwise"),
     ],
 )
 def test_a_mode_whose_promise_we_would_break(engine, monkeypatch, variable, value, reason):
     monkeypatch.setenv(variable, value)
-    assert reason in engine.is_supported("experts")[1]
+    assert reason in engine.objection("experts")
 
 
 def test_weights_can_be_transferred_layer_by_layer(engine, monkeypatch):
@@ -134,7 +125,7 @@ def test_weights_can_be_transferred_layer_by_layer(engine, monkeypatch):
         engine.config, "weight_transfer_config", resolve_name("vllm.config:WeightTransferConfig")()
     )
     monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
-    assert engine.is_supported("experts") == (True, None)
+    assert engine.objection("experts") is None
 
 
 @pytest.mark.filterwarnings("ignore:cutlass:DeprecationWarning")  # From FlashInfer, which these import.
@@ -145,13 +136,14 @@ def test_weights_can_be_transferred_layer_by_layer(engine, monkeypatch):
         ("qwen3_5.nvidia.mtp:Qwen3_5MoeMTP", ["experts", "linear"]),
         ("deepseek_v32.nvidia.model:DeepseekV32ForCausalLM", ["experts"]),
         ("deepseek_v4.nvidia.model:DeepseekV4ForCausalLM", ["experts"]),
-        ("step5.nvidia.model:Step5ForCausalLM", []),
+        ("step5.nvidia.model:Step5ForCausalLM", ["experts"]),
+        ("flint.model:FlintForCausalLM", []),
     ],
 )
 def test_models_that_vllm_has_for_gpus_alone(engine, monkeypatch, model, kinds):
     architecture = resolve_name(f"vllm.models.{model}"), model
     monkeypatch.setattr("moesaic.integrations.vllm._engine.get_model_architecture", lambda _: architecture)
-    assert [kind for kind in ("experts", "linear") if engine.is_supported(kind)[0]] == kinds
+    assert [kind for kind in ("experts", "linear") if not engine.objection(kind)] == kinds
 
 
 def test_layers_that_we_lack(checkpoint):
@@ -163,12 +155,12 @@ def test_layers_that_we_lack(checkpoint):
         experts, qkv = expert_layers(model_of(llm))[0], model_of(llm).model.layers[0].self_attn.qkv_proj
 
         def objection(layer, owner, **changes):
-            can_implement = (_experts if layer is experts else _linear).can_implement
+            check, method = (_experts if layer is experts else _linear).objection, layer.quant_method
             with mock.patch.multiple(owner, **changes):
-                return can_implement(experts.quant_method._engine, layer, layer.quant_method._source)[1]
+                return check(experts.quant_method._engine, layer, method.source)
 
         config = experts.moe_config
-        assert "lack the format" in objection(experts, experts.quant_method, _source=object())
+        assert "lack the format" in objection(experts, experts.quant_method, source=object())
         assert "lack the activation" in objection(experts, experts, swiglu_alpha=2.0)
         assert objection(experts, experts, activation=MoEActivation.SWIGLUSTEP) is None
         assert "biased" in objection(experts, config, has_bias=True)
@@ -183,11 +175,11 @@ def test_arrangements_of_several_gpus(checkpoint, monkeypatch):
     with running(checkpoint("qwen3_moe", "bf16")) as llm:
         layer = expert_layers(model_of(llm))[0]
         method, parallel = layer.quant_method, layer.moe_config.moe_parallel_config
-        engine = dataclasses.replace(method._engine, settings=Settings(uses_exchange=True))
+        engine = dataclasses.replace(method._engine, settings=Settings("vLLM", uses_exchange=True))
 
         def objection(owner, name, value):
             with mock.patch.object(owner, name, value):
-                return _experts.can_implement(engine, layer, method._source)[1]
+                return _experts.objection(engine, layer, method.source)
 
         assert "context parallelism" in objection(parallel, "pcp_size", 2)
         assert "fused" in objection(layer.expert_map_manager, "num_fused_shared_experts", 1)

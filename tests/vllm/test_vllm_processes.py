@@ -14,17 +14,8 @@ import pytest
 import torch
 
 import moesaic  # noqa: F401  A user may import it before vLLM.
-from vllm_engines import (
-    VOCABULARY,
-    assert_agree,
-    engine_options,
-    errors,
-    expert_layers,
-    generate,
-    generate_batch,
-    model_of,
-    running,
-)
+from engine_answers import PROMPT, VOCABULARY, assert_agree, errors
+from vllm_engines import engine_options, expert_layers, generate, generate_batch, model_of, running
 
 pytestmark = pytest.mark.gpu
 
@@ -168,3 +159,16 @@ def test_graphs_outlive_sleep_and_see_new_weights(checkpoint, in_new_processes):
     (answers,) = in_new_processes(partial(answers_around_sleep, first.folder, second.folder))
     for model, (tokens, log_probabilities) in zip([first, first, second], answers, strict=True):
         assert_agree(log_probabilities, model.log_probabilities(tokens))
+
+
+def test_an_answer_does_not_depend_on_the_batch(checkpoint, in_new_processes):
+    model = checkpoint("qwen3_moe", "modelopt:nvfp4")
+    ((alone, together),) = in_new_processes(partial(alone_and_together, model.folder))
+    assert torch.equal(alone[1], together[1])
+    assert_agree(alone[1], model.log_probabilities(alone[0]))
+
+
+def alone_and_together(folder):
+    os.environ["VLLM_BATCH_INVARIANT"] = "1"
+    with running(mock.Mock(folder=folder), attention_config={"backend": "TRITON_ATTN"}) as llm:
+        return generate(llm), generate_batch(llm, [PROMPT[::-1] * 2, PROMPT])[1]

@@ -10,7 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from vllm_engines import PROMPT, assert_agree, expert_layers, generate, model_of, running
+from engine_answers import PROMPT, assert_agree
+from vllm_engines import expert_layers, generate, model_of, running
 
 pytestmark = pytest.mark.usefixtures("cpu_only")
 
@@ -82,6 +83,8 @@ def assert_all_agree(answers, model):
         ("deepseek_v3", "fp8:fp8_block", {}),
         ("qwen3_moe", "fp8:fp8_block", {"moe_intermediate_size": 384}),  # An even cut would split a block.
         ("qwen3_moe", "compressed:fp8_channel", {}),
+        ("qwen3_moe", "awq:int4", {}),
+        ("qwen3_moe", "compressed_zeros:int4", {}),
     ],
 )
 def test_tensor_parallel_shards_add_up(on_ranks, checkpoint, family, convention, changes):

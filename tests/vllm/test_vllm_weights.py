@@ -7,13 +7,11 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import moesaic as ms
+from engine_answers import TOLERANCE, assert_agree, errors
 from vllm_engines import (
-    TOLERANCE,
-    assert_agree,
     assert_generates_like,
     call_experts,
     device,
-    errors,
     expert_layers,
     generate,
     model_of,
@@ -43,14 +41,14 @@ def test_only_the_packed_weights_stay(checkpoint):
     [
         ("qwen3_moe", "modelopt:nvfp4", ROUNDING_INPUTS),
         ("qwen3_moe", "compressed:fp8_channel", None),
-        ("deepseek_v3", "fp8:fp8_block", None),
+        ("deepseek_v3", "fp8:fp8_block", {"keep_router": "1"}),  # A block's shared experts are not laid so.
         ("gpt_oss", "gpt_oss", None),  # Its experts are padded.
         ("qwen3_moe", "bf16", None),
     ],
 )
 def test_each_layer_frees_a_block_that_fits_the_next(checkpoint, monkeypatch, family, convention, settings):
     """In sleep mode, memory that is freed in any other size stays taken until the model is loaded."""
-    from moesaic.integrations.vllm._parameters import SourceParameters
+    from moesaic.integrations.core.parameters import SourceParameters
 
     packing, blocks, sizes = SourceParameters.packing, [], {}
 
@@ -158,6 +156,8 @@ def test_padding_rows_are_zero(checkpoint):
         ("qwen3_moe", "fp8:fp8_block", None),
         ("qwen3_moe", "modelopt:fp8_tensor", ROUNDING_INPUTS),
         ("qwen3_moe", "bf16", None),
+        ("deepseek_v3", "modelopt:nvfp4", ROUNDING_INPUTS),  # It has shared experts.
+        ("qwen3_moe", "gptq:int4", None),
         ("qwen3_moe", "bf16", {"layers": "linear"}),  # Nothing is released, so vLLM may reload directly.
     ],
 )

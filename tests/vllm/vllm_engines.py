@@ -7,12 +7,7 @@ from unittest import mock
 
 import torch
 
-VOCABULARY = 128
-PROMPT = [(37 * idx + 11) % VOCABULARY for idx in range(20)]
-NUM_NEW_TOKENS = 4
-
-# The relative error of logits. Two layers in BF16 leave about 0.01, with vLLM's own kernels as with ours.
-TOLERANCE = 0.02
+from engine_answers import NUM_NEW_TOKENS, PROMPT, VOCABULARY, assert_agree
 
 # With these, every device serves the layers that the CPU does, and computes the same.
 _SETTINGS = {"input_format": "none", "even_if_slower": "1"}
@@ -80,8 +75,10 @@ def expert_layers(model):
 
 
 def methods_of_ours(llm):
+    """Of the layers that are no routers."""
     methods = (getattr(module, "quant_method", None) for module in model_of(llm).modules())
-    return [method for method in methods if type(method).__module__.startswith("moesaic")]
+    ours = (method for method in methods if type(method).__module__.startswith("moesaic"))
+    return [method for method in ours if type(method).__name__ != "_KeptAsLoaded"]
 
 
 def call_experts(layer, x, weights, ids):
@@ -106,18 +103,6 @@ def generate_batch(llm, prompts, num_new_tokens=NUM_NEW_TOKENS):
 
 def generate(llm, prompt=PROMPT, num_new_tokens=NUM_NEW_TOKENS):
     return generate_batch(llm, [prompt], num_new_tokens)[0]
-
-
-def errors(actual, expected):
-    """The relative error of each position's logits, which log-probabilities give but for their mean."""
-    actual, expected = (rows.float() - rows.float().mean(-1, keepdim=True) for rows in (actual, expected))
-    return (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
-
-
-def assert_agree(actual, expected):
-    each = errors(actual, expected)
-    print(f"Logits differ by {each.median():.4f} in the median, and by at most {each.max():.4f}.")
-    assert (each <= TOLERANCE).all(), each
 
 
 def assert_generates_like(llm, checkpoint):

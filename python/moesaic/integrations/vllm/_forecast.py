@@ -5,31 +5,48 @@ from functools import cache
 from typing import NamedTuple
 
 from moesaic._config import PLAIN_FORMATS
-from moesaic._experts import PLAIN_DTYPES, token_dtype
-from moesaic._native import DeviceSpec, lib
-from moesaic._plan import name_or_index, supports
+from moesaic._experts import token_dtype
+from moesaic._plan import supports
 from moesaic.checkpoints.config import ExpertsConfig
 from moesaic.checkpoints.files import Checkpoint
+from moesaic.checkpoints.integers import StoredIntegers
 from moesaic.checkpoints.loading import check_runnable
 from moesaic.checkpoints.modules import StoredModule
 from moesaic.checkpoints.schemes import Formats, read_scheme
 from moesaic.checkpoints.survey import Item
-from moesaic.integrations.vllm import _objections as objections
-from moesaic.integrations.vllm._schemes import EXPERT_SOURCES, LINEAR_SOURCES, MODELOPT_MIXED, Source
+from moesaic.integrations.core import objections
+from moesaic.integrations.core.conventions import is_read
+from moesaic.integrations.vllm._objections import layout_objection, model_objection
+from moesaic.integrations.vllm._releases import ENGINE
+from moesaic.integrations.vllm._sources import EXPERT_SOURCES, LINEAR_SOURCES, MODELOPT_MIXED, Source
 
 # The architectures that vLLM has outside its usual models, up to the "For" in their names.
+_FUSED_BY_HAND = {
+    "beam": "Beam",
+    "deepseek_v32": "DeepseekV32 GlmMoeDsa",
+    "deepseek_v4": "DeepseekV4",
+    "deepseek_v41": "DeepseekV41",
+    "dots3_note": "Dots3Note",
+    "ergo": "Ergo",
+    "flint": "Flint",
+    "glm5next": "Glm5Next",
+    "hy_v4": "HYV4 HYV4VL",
+    "hy_v4_flash": "HYV4Flash HYV4FlashVL",
+    "inkling": "Inkling Inkling2 Inkling2Loop",
+    "kimi_k3": "KimiK3 KimiK31 KimiLinear",
+    "minicpm5_moe": "MiniCPM5MoE",
+    "minimax_m3": "MiniMaxM3Sparse",
+    "mistral": "MistralLarge4",
+    "muse_spark": "MuseSpark",
+    "nemotron_shortcut": "Nemotron4",
+    "qwen4_exp": "Qwen4Exp Qwen4Moe",
+    "step5": "Step5",
+    "zaya": "Zaya",
+}
 _MODULES = {
-    **dict.fromkeys(("DeepseekV32", "GlmMoeDsa"), "vllm.models.deepseek_v32."),
-    "DeepseekV4": "vllm.models.deepseek_v4.",
-    **dict.fromkeys(
-        (
-            *("Beam", "DeepseekV41", "Dots3Note", "Ergo", "Flint", "Glm5Next", "HYV4", "HYV4Flash"),
-            *("HYV4FlashVL", "HYV4VL", "Inkling", "Inkling2", "Inkling2Loop", "KimiK3", "KimiK31"),
-            *("KimiLinear", "MiniCPM5MoE", "MiniMaxM3Sparse", "MistralLarge4", "MuseSpark", "Nemotron4"),
-            *("Qwen4Exp", "Qwen4Moe", "Step5", "Zaya"),
-        ),
-        "vllm.models.",
-    ),
+    **{
+        name: f"vllm.models.{package}." for package, names in _FUSED_BY_HAND.items() for name in names.split()
+    },
     "K2Horizon": "vllm.model_executor.models.k2_horizon",
 }
 
@@ -55,7 +72,7 @@ def forecast(checkpoint: Checkpoint, items: Iterable[Item], gpu: str) -> list[Ve
 
 def architecture_objection(kind: str, architecture: str) -> str | None:
     module = _MODULES.get(architecture.rpartition("For")[0])
-    return objections.model_objection(kind, architecture, [module] if module else [])
+    return model_objection(kind, architecture, [module] if module else [])
 
 
 class _Judge:
@@ -64,13 +81,13 @@ class _Judge:
         is_mixed = scheme.method == "modelopt" and bool(scheme.by_name)
         self._method, self._conventions = scheme.method, (None, scheme.method, *[MODELOPT_MIXED] * is_mixed)
         self._architecture = next(iter(checkpoint.config.names("architectures")), "")
-        self._gpu, self._generation = gpu, DeviceSpec(*lib.device_spec(name_or_index(gpu))).architecture // 10
+        self._gpu, self._generation = gpu, objections.generation_of(gpu)
         self._supports = cache(supports)
 
     def __call__(self, item: Item, stored: StoredModule) -> Verdict:
         kind = "experts" if item.experts else "linear"
         objection = (
-            objections.why_gpu_is_slower(self._generation)
+            objections.why_gpu_is_slower(ENGINE, self._generation)
             or architecture_objection(kind, self._architecture)
             or self._layer_objection(item, stored)
         )
@@ -80,6 +97,8 @@ class _Judge:
         # vLLM runs a model that is stored in FP32 in 16 bits.
         format = stored.kind if isinstance(stored.kind, str) else PLAIN_FORMATS.get(stored.kind, "bf16")
         formats = Formats(format, stored.input_format)
+        if isinstance(stored.weights, StoredIntegers) and not is_read(stored.weights._integers):
+            return f"the plugin does not read {format} that is unpacked, or whose inputs are reordered"
         sources = EXPERT_SOURCES if item.experts else LINEAR_SOURCES
         source_name = next((name for name, source in sources.items() if self._loads(source, formats)), None)
         if source_name is None:
@@ -96,7 +115,7 @@ class _Judge:
 
     def _experts_objection(self, config: ExpertsConfig, format: str, source_name: str) -> str | None:
         is_gpt_oss = config.has_biases and config.activation.kind == "swiglu_oai"
-        if objection := objections.layout_objection(source_name, config.has_biases, is_gpt_oss):
+        if objection := layout_objection(source_name, config.has_biases, is_gpt_oss):
             return objection
         try:
             check_runnable(config, format, None, self._gpu)
@@ -105,8 +124,7 @@ class _Judge:
         return objections.cut_objection(format, config.intermediate)
 
     def _linear_objection(self, stored: StoredModule, format: str) -> str | None:
-        has_better_kernel = format in PLAIN_DTYPES and stored.bias is not None
-        if self._generation and (slower := objections.why_linear_is_slower(format, has_better_kernel)):
+        if self._generation and (slower := objections.why_linear_is_slower(ENGINE, format)):
             return slower
         out_features, in_features = stored.weights.shape
         return self._supports(

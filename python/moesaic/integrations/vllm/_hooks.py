@@ -6,8 +6,7 @@ only once they are merged, and a checkpoint in BF16 has no quantisation config t
 
 import functools
 from collections.abc import Callable
-from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 import vllm.envs
 from vllm.distributed.parallel_state import is_global_first_rank
@@ -20,68 +19,53 @@ from vllm.model_executor.model_loader import BaseModelLoader
 from vllm.model_executor.model_loader.reload import direct
 
 import moesaic
-from moesaic.integrations.vllm import _experts, _linear
-from moesaic.integrations.vllm._engine import Engine
-from moesaic.integrations.vllm._schemes import KNOWN_CONFIGS
-from moesaic.integrations.vllm._settings import CHOICES, Settings, choice
-from moesaic.integrations.vllm._summary import Summary
+from moesaic.integrations.core.loading import Loading, current, loading_for, wrap
+from moesaic.integrations.core.objections import NOT_A_PROJECTION
+from moesaic.integrations.core.settings import CHOICES, Settings, choice, switch_of
+from moesaic.integrations.vllm import _block, _experts, _integers, _linear
+from moesaic.integrations.vllm._engine import VllmEngine
+from moesaic.integrations.vllm._releases import ENGINE
+from moesaic.integrations.vllm._sources import KNOWN_CONFIGS
 
 _logger = init_logger("vllm.moesaic")  # Only names under "vllm" reach its handlers.
-
-
-class _Loading(NamedTuple):
-    engine: Engine
-    summary: Summary
-
-
-_loading: ContextVar[_Loading | None] = ContextVar("moesaic_loading", default=None)
 
 
 @functools.cache
 def install() -> None:
     for loader in (BaseModelLoader, *BaseModelLoader.__subclasses__()):
         if "load_model" in vars(loader):
-            _wrap(loader, "load_model", _load_model)
-    _wrap(RoutedExperts, "_get_quant_method", _experts_method)
-    _wrap(LinearBase, "__init__", _init_linear)
-    _wrap(direct, "record_checkpoint_layout", _record_checkpoint_layout)
+            wrap(loader, "load_model", _load_model)
+    wrap(BaseModelLoader, "create_model", _create_model)
+    wrap(RoutedExperts, "_get_quant_method", _experts_method)
+    wrap(LinearBase, "__init__", _init_linear)
+    wrap(direct, "record_checkpoint_layout", _record_checkpoint_layout)
 
     # vLLM keys its compile cache on these, and sends them to Ray's workers. Otherwise a graph that was
     # compiled with our layers could be loaded without them, or for other formats.
-    for variable in CHOICES:
-        vllm.envs.environment_variables[variable] = functools.partial(choice, variable)
-    vllm.envs.environment_variables["MOESAIC_VERSION"] = lambda: moesaic.__version__
-
-
-def _wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
-    stock = getattr(owner, name)
-
-    @functools.wraps(stock)
-    def hooked(*args: Any, **kwargs: Any) -> Any:
-        return hook(stock, *args, **kwargs)
-
-    setattr(owner, name, hooked)
+    variables = vllm.envs.environment_variables
+    for suffix in CHOICES:
+        variables[switch_of(ENGINE) + suffix] = functools.partial(choice, ENGINE, suffix)
+    variables["MOESAIC_VERSION"] = lambda: moesaic.__version__
 
 
 def _load_model(
     stock: Callable[..., Any], loader: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any
 ) -> Any:
     load = functools.partial(stock, loader, vllm_config, model_config, *args, **kwargs)
-    if (settings := Settings.from_environment()) is None or _loading.get() is not None:
+    if (settings := Settings.from_environment(ENGINE)) is None or current.get() is not None:
         return load()
-    engine, summary = Engine(settings, vllm_config, model_config, type(loader).__name__), Summary(settings)
-    token = _loading.set(_Loading(engine, summary))
-    try:
+    _integers.hook(vllm_config.quant_config)
+    with loading_for(VllmEngine(settings, vllm_config, model_config, type(loader).__name__)) as summary:
         model = load()
-    finally:
-        _loading.reset(token)
-    if not engine.is_draft:
-        summary.check_settings_took_effect()
-    if summary.has_layers_of_ours:
-        # vLLM captures on streams of its own, as it starts, when no graph that it has dropped is running.
-        moesaic.allow_overlap_in_graphs()
     if is_global_first_rank():
         _logger.info("%s: %s", type(model).__name__, summary)
+    return model
+
+
+def _create_model(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    model = stock(*args, **kwargs)
+    if (loading := current.get()) is not None:
+        _block.take_blocks(loading, model)
     return model
 
 
@@ -96,7 +80,7 @@ def _record_checkpoint_layout(stock: Callable[[Any], None], model: Any) -> None:
 
 def _experts_method(stock: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
     choose = functools.partial(stock, layer, *args, **kwargs)
-    if (loading := _loading.get()) is None:
+    if (loading := current.get()) is None:
         return choose()
     engine, summary = loading
 
@@ -104,22 +88,23 @@ def _experts_method(stock: Callable[..., Any], layer: Any, *args: Any, **kwargs:
         with skip_checkpoint_backend_selection():  # vLLM need have no kernel for the format.
             return choose()
 
-    if (reason := _early_objection(engine, "experts", layer)) is None:
-        reason = _objection(_experts.can_implement, engine, layer, new_source())
+    reason = _early_objection(loading, "experts", layer) or loading.objection(
+        _experts.objection, engine, layer, new_source()
+    )
     if reason is not None:
-        summary.decline(layer.layer_name, reason, is_wanted=engine.settings.layers != "linear")
+        summary.decline(layer, layer.layer_name, reason, is_wanted=engine.settings.wants("experts"))
         return choose()
     method = _experts.new_method(engine, layer, new_source)
-    summary.accept(layer.layer_name, method.formats)
+    summary.accept(layer, layer.layer_name, method.service)
     return method
 
 
 def _init_linear(stock: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
-    if (loading := _loading.get()) is None:
+    if (loading := current.get()) is None:
         return stock(layer, *args, **kwargs)
     engine, summary = loading
 
-    if _objection_to_kind(engine, "linear") or type(engine.config.quant_config).__name__ not in KNOWN_CONFIGS:
+    if loading.objection_to_kind("linear") or type(engine.config.quant_config).__name__ not in KNOWN_CONFIGS:
         stock(layer, *args, **kwargs)
         has_kernel = True
     else:
@@ -127,45 +112,28 @@ def _init_linear(stock: Callable[..., None], layer: Any, *args: Any, **kwargs: A
             stock(layer, *args, **kwargs)
         has_kernel = False
 
-    source = layer.quant_method
+    source, settings = layer.quant_method, engine.settings
     is_plain = type(source) is UnquantizedLinearMethod
     if not _linear.is_projection(layer, is_plain):
-        reason, is_wanted = "not an attention or MLP projection, or the model reads its weights itself", False
+        summary.decline(layer, layer.prefix, NOT_A_PROJECTION, is_wanted=False)
+    elif reason := _early_objection(loading, "linear", layer) or loading.objection(
+        _linear.objection, engine, layer, source
+    ):
+        is_wanted = settings.wants("linear") and (not is_plain or bool(settings.dense_format))
+        summary.decline(layer, layer.prefix, reason, is_wanted=is_wanted)
     else:
-        is_wanted = engine.settings.layers != "experts" and (
-            not is_plain or bool(engine.settings.dense_format)
-        )
-        if (objection := _early_objection(engine, "linear", layer)) is None:
-            objection = _objection(_linear.can_implement, engine, layer, source)
-        if objection is None:
-            layer.quant_method = _linear.new_method(engine, layer, source)
-            return summary.accept(layer.prefix, layer.quant_method.formats)
-        reason = objection
-    summary.decline(layer.prefix, reason, is_wanted=is_wanted)
+        layer.quant_method = _linear.new_method(engine, layer, source)
+        return summary.accept(layer, layer.prefix, layer.quant_method.service)
     if not (has_kernel or is_plain):
         layer.quant_method = resolve_quant_method(layer.quant_config, layer, layer.prefix)
     return None
 
 
-def _objection(check: Callable[..., tuple[bool, str | None]], *args: Any) -> str | None:
-    """A check changes nothing, so vLLM can still serve a layer for which a release has dropped a field."""
-    try:
-        return check(*args)[1]
-    except AttributeError as error:
-        return f"this release of vLLM lacks what we rely on: {error}"
-
-
-def _objection_to_kind(engine: Engine, kind: str) -> str | None:
-    if engine.settings.layers not in ("all", kind):
-        return f"MOESAIC_VLLM_LAYERS is {engine.settings.layers}"
-    return _objection(engine.is_supported, kind)
-
-
-def _early_objection(engine: Engine, kind: str, layer: Any) -> str | None:
+def _early_objection(loading: Loading, kind: str, layer: Any) -> str | None:
     """One that needs no look at the layer's source."""
-    if (reason := _objection_to_kind(engine, kind)) is not None:
+    if (reason := loading.objection_to_kind(kind)) is not None:
         return reason
-    for config in (layer.quant_config, engine.config.quant_config):
+    for config in (layer.quant_config, loading.engine.config.quant_config):
         if type(config).__name__ not in KNOWN_CONFIGS:
             return f"we do not read checkpoints of {type(config).__name__}"
     return None

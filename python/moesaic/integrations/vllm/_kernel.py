@@ -10,10 +10,8 @@ from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepar
 from vllm.model_executor.layers.fused_moe.prepare_finalize.passthrough import PassThroughPrepareAndFinalize
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
-from moesaic._moe import MoE
-from moesaic._parallel.exchange import Exchange
-from moesaic._parallel.layer import ExpertParallelMoE
-from moesaic.integrations.vllm._engine import Engine
+from moesaic import Exchange, ExpertParallelMoE, MoE
+from moesaic.integrations.core.engine import Engine
 
 _EXCHANGE_TIMEOUT = 600.0  # Seconds. At start-up, one rank may compile for minutes longer than another.
 
@@ -48,7 +46,7 @@ def _exchange(engine: Engine, config: Any) -> Exchange:
 
 
 def _decided_elsewhere(*_: Any) -> bool:
-    raise NotImplementedError("vLLM does not choose this class: can_implement does.")
+    raise NotImplementedError("vLLM does not choose this class: the plugin does.")
 
 
 class MoesaicExperts(modular_kernel.FusedMoEExpertsModular):

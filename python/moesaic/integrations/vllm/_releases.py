@@ -1,17 +1,23 @@
 """What the plugin relies on in vLLM, none of which is a public interface.
 
 Names and signatures are checked here, before anything is hooked. The fields of configs and layers are checked
-as each layer is decided (_hooks.py), and a layer's tensors as they are made (_parameters.py).
+as each layer is decided (_hooks.py), and a layer's tensors as they are made (core/parameters.py).
 """
 
-import inspect
-from pkgutil import resolve_name
+from moesaic.integrations.core.releases import changed_signature, new_abstract_method
 
+ENGINE = "vLLM"
 TESTED_RELEASES = ("0.35", "0.36")
 
-# The parameters of what we wrap, override or call. After "...", more may follow.
+# The parameters of what we wrap, override or call.
 _SIGNATURES = {
     "model_loader:BaseModelLoader.load_model": "self vllm_config model_config ...",
+    "model_loader:BaseModelLoader.create_model": "self vllm_config model_config ...",
+    "layers.fused_moe.runner.moe_runner:MoERunner.process_weights_after_loading": "self",
+    "layers.fused_moe.runner.moe_runner:MoERunner._select_forward": "self",
+    "layers.fused_moe.runner.moe_runner:MoERunner._forward_impl": (
+        "self hidden_states router_logits shared_experts_input input_ids"
+    ),
     "model_loader.reload.direct:record_checkpoint_layout": "model",
     "layers.linear:LinearMethodBase.apply": "self layer x bias",
     "layers.linear:LinearMethodBase.process_weights_after_loading": "self layer",
@@ -34,22 +40,8 @@ _SIGNATURES = {
 
 def what_has_changed() -> str | None:
     """None if the installed vLLM has it all."""
-    try:
-        from moesaic.integrations.vllm import _experts, _hooks, _kernel, _linear, _schemes  # noqa: F401
+    from moesaic.integrations.vllm import _experts, _hooks, _kernel, _linear, _sources  # noqa: F401
 
-        _schemes.modelopt_linear_schemes()
-        functions = {path: resolve_name(f"vllm.model_executor.{path}") for path in _SIGNATURES}
-    except (ImportError, AttributeError) as error:
-        return str(error)
-
-    for path, function in functions.items():
-        parameters = " ".join(inspect.signature(function).parameters)
-        expected, more, _ = _SIGNATURES[path].partition(" ...")
-        if not (parameters == expected or (more and parameters.startswith(f"{expected} "))):
-            return f"{path.partition(':')[2]} takes ({parameters}), but must take ({_SIGNATURES[path]})"
-
-    for ours in (_experts.ExpertsMethod, _kernel.MoesaicExperts, _linear.MoesaicLinearMethod):
-        for name, member in inspect.getmembers(ours):
-            if getattr(member, "__isabstractmethod__", False):
-                return f"{ours.__mro__[1].__name__} asks for {name}, which is new to us"
-    return None
+    _sources.modelopt_linear_conventions()
+    subclasses = _experts.ExpertsMethod, _kernel.MoesaicExperts, _linear.MoesaicLinearMethod
+    return changed_signature("vllm.model_executor", _SIGNATURES) or new_abstract_method(subclasses)

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import moesaic as ms
-from vllm_engines import VOCABULARY
+from engine_answers import VOCABULARY
 
 _COMMON = {
     "vocab_size": VOCABULARY,
@@ -28,6 +28,7 @@ _QWEN = {"num_key_value_heads": 4, "head_dim": 64, "num_experts": 4, "moe_interm
 _FAMILIES = {
     "qwen3": {"num_key_value_heads": 4, "head_dim": 64, "intermediate_size": 256},  # It has no experts.
     "qwen3_moe": _QWEN,
+    "mixtral": {"num_key_value_heads": 4, "head_dim": 64, "num_local_experts": 4, "intermediate_size": 256},
     "qwen3_5_moe_text": _QWEN
     | {
         "layer_types": ["linear_attention", "full_attention"],
@@ -65,6 +66,14 @@ _FAMILIES = {
         "topk_method": "noaux_tc",
         "scoring_func": "sigmoid",
     },
+    "glm4_moe": {
+        "num_key_value_heads": 4,
+        "head_dim": 64,
+        "intermediate_size": 256,
+        "moe_intermediate_size": 256,
+        "n_routed_experts": 8,
+        "routed_scaling_factor": 2.5,
+    },
     "nemotron_h": {  # Its experts have no gate.
         "layers_block_type": ["attention", "moe"],
         "num_key_value_heads": 4,
@@ -81,6 +90,10 @@ _IGNORED = (
     *("lm_head", "mlp.gate", "mixer.gate", "shared_expert_gate"),
     *("in_proj_a", "in_proj_b", "conv1d", "mtp.fc"),
     "kv_b_proj",  # That is left to vLLM, which has no quantised kernels for most CPUs.
+)
+INTEGER_CONVENTIONS = (
+    *("awq:int4", "gptq:int4", "gptq:int8", "auto_round:int4"),
+    *("compressed:int4", "compressed_zeros:int4", "compressed_channel:int8"),
 )
 _INPUT_AMAX = 64.0  # What calibration is taken to have found.
 
@@ -135,7 +148,10 @@ def write(folder, family, convention, *, seed=0, **changes):
             decoded[key] = q.dequantize().mT
         elif format and _PROJECTION.search(key) and (producer not in _ONLY_EXPERTS or ".experts." in key):
             module = key.removesuffix(".weight")
-            q = matrices[module] = ms.quantize(value, format, scale=_global_scale(value, format))
+            if format.startswith("int"):
+                q = matrices[module] = _integers(value, format, producer)
+            else:
+                q = matrices[module] = ms.quantize(value, format, scale=_global_scale(value, format))
             scale = input_scales[module] = _input_scale(module, format)
             stored |= {f"{module}.{name}": tensor for name, tensor in _TENSORS[producer](q, scale).items()}
             decoded[key] = q.dequantize()
@@ -187,10 +203,53 @@ def _route_without_ties(values):
             value[:, :num_experts] = torch.rand(len(value), num_experts).argsort() * -2 / num_experts
         elif key.endswith(("down_proj", "down_proj_bias")):  # gpt-oss's, whose outputs are the last axis.
             value[..., :num_experts] = 0
-        elif re.search(r"\.(o|out|down)_proj\.", key):
+        elif re.search(r"\.((o|out|down)_proj|w2)\.", key):
             value[:num_experts] = 0
         elif key == "mtp.fc.weight":
             value[:num_experts] = torch.eye(num_experts, value.shape[1])
+
+
+def _integers(weight, format, producer):
+    """In groups of 64. Moving the zero points changes the weights, and the reference follows."""
+    q = ms.quantize(weight, format, group_size=-1 if producer == "compressed_channel" else 64)
+    middle, scales = 8 if format == "int4" else 128, q.scales.bfloat16().half()
+    zeros = middle + torch.randint(-1, 2, scales.shape) * (producer in ("awq", "compressed_zeros"))
+    return ms.QuantizedTensor(format, q.data, scales, zeros=zeros.to(torch.uint8))
+
+
+def _codes(q):
+    return q.data if q.format == "int8" else torch.stack([q.data & 15, q.data >> 4], -1).flatten(-2)
+
+
+def _words(q, codes, order=range(8)):
+    """Packs them along the last axis."""
+    if q.format == "int4":
+        codes = codes.unflatten(-1, (-1, 8))[..., list(order)].flatten(-2)
+        codes = codes[..., ::2] | codes[..., 1::2] << 4
+    return codes.flatten().clone().view(torch.int32).view(len(codes), -1)
+
+
+def _awq_tensors(q, _):
+    order = 0, 2, 4, 6, 1, 3, 5, 7
+    return {
+        "qweight": _words(q, _codes(q).T, order),
+        "scales": q.scales.T,
+        "qzeros": _words(q, q.zeros.T, order),
+    }
+
+
+def _gptq_tensors(q, _):
+    tensors = {"qweight": _words(q, _codes(q)).T, "scales": q.scales.T, "qzeros": _words(q, q.zeros.T - 1)}
+    return tensors | {"g_idx": torch.arange(q.shape[1], dtype=torch.int32) // 64}
+
+
+def _packed_tensors(q, _):
+    tensors = {
+        "weight_packed": _words(q, _codes(q)),
+        "weight_scale": q.scales,
+        "weight_shape": torch.tensor(q.shape),
+    }
+    return tensors | ({"weight_zero_point": _words(q, q.zeros.T).T} if len(q.zeros.unique()) > 1 else {})
 
 
 def _global_scale(weight, format):
@@ -227,6 +286,8 @@ def _modelopt_tensors(q, input_scale):
 
 
 def _compressed_tensors(q, input_scale):
+    if q.format.startswith("int"):
+        return _packed_tensors(q, input_scale)
     tensors = {"weight_packed" if q.format.endswith("fp4") else "weight": q.data, "weight_scale": q.scales}
     if q.format == "nvfp4":
         tensors["weight_global_scale"] = 1 / q.global_scale.reshape(1)
@@ -244,6 +305,11 @@ _TENSORS = {
     "modelopt": _modelopt_tensors,
     "modelopt_experts": _modelopt_tensors,
     "compressed": _compressed_tensors,
+    "compressed_zeros": _packed_tensors,
+    "compressed_channel": _packed_tensors,
+    "awq": _awq_tensors,
+    "gptq": _gptq_tensors,
+    "auto_round": lambda q, _: {key: each for key, each in _gptq_tensors(q, _).items() if key != "g_idx"},
     "fp8": _fp8_tensors,
     "fp8_experts": _fp8_tensors,  # With MXFP4, as DeepSeek-V4 holds its experts.
 }
@@ -267,11 +333,35 @@ def _quantization_config(producer, format, values):
             "fp8_block": "FP8_PB_WO",
         }[format]
         return {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ignored}
+    if format.startswith("int"):
+        return _integer_config(producer, int(format[3:]), ignored)
     if producer == "compressed":
         return {"quant_method": "compressed-tensors", "ignore": ignored, **_compressed_group(format)}
     config = {"quant_method": "fp8", "activation_scheme": "dynamic", "modules_to_not_convert": ignored}
     extras = {"mxfp4": {"expert_dtype": "mxfp4"}, "fp8_block": {"weight_block_size": [128, 128]}}
     return config | extras.get(format, {})
+
+
+def _integer_config(producer, bits, ignored):
+    if producer.startswith("compressed"):
+        weights = {"type": "int", "num_bits": bits, "symmetric": producer != "compressed_zeros"}
+        is_by_row = producer == "compressed_channel"
+        weights |= {"strategy": "channel"} if is_by_row else {"strategy": "group", "group_size": 64}
+        groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+        return {
+            "quant_method": "compressed-tensors",
+            "format": "pack-quantized",
+            "config_groups": groups,
+            "ignore": ignored,
+        }
+    return {"quant_method": producer.replace("_", "-"), "bits": bits, "group_size": 64} | {
+        "awq": {"zero_point": True, "version": "gemm", "modules_to_not_convert": ignored},
+        "gptq": {"sym": True, "desc_act": False},
+        "auto_round": {
+            **{"sym": True, "packing_format": "auto_round:auto_gptq", "data_type": "int"},
+            "extra_config": {name: {"bits": 16} for name in ignored},
+        },
+    }[producer]
 
 
 def _compressed_group(format):

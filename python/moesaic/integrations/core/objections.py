@@ -1,0 +1,47 @@
+"""Reasons to leave a layer to an engine that a checkpoint and a GPU alone decide."""
+
+import torch
+
+from moesaic._config import PLAIN_FORMATS
+from moesaic._native import DeviceSpec, lib
+from moesaic._plan import name_or_index
+from moesaic._quantized import cut_multiple
+
+# Models read the weights of other linear layers themselves: routers, convolutions, DeepSeek's kv_b_proj.
+PROJECTIONS = {
+    *("qkv_proj", "q_proj", "k_proj", "v_proj", "o_proj"),
+    *("fused_qkv_a_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa"),
+    *("in_proj", "in_proj_qkvz", "out_proj"),
+    *("gate_up_proj", "gate_proj", "up_proj", "down_proj"),
+}
+NOT_A_PROJECTION = "not an attention or MLP projection, or the model reads its weights itself"
+_ENCODERS = ("visual", "vision", "audio", "encoder", "projector")
+
+
+def is_projection(name: str) -> bool:
+    """Whether it is one of the language model's, which does nothing with it but call it."""
+    return name.rpartition(".")[2] in PROJECTIONS and not any(word in name for word in _ENCODERS)
+
+
+def generation_of(gpu: str | torch.device) -> int:
+    """The major compute capability. Of a CPU, 0."""
+    return DeviceSpec(*lib.device_spec(name_or_index(gpu))).architecture // 10
+
+
+def cut_objection(format: str, intermediate: int) -> str | None:
+    if intermediate % (multiple := cut_multiple(format)):
+        return f"a rank's intermediate size is {intermediate}, but {format} needs a multiple of {multiple}"
+    return None
+
+
+def why_gpu_is_slower(engine: str, generation: int) -> str | None:
+    if generation == 10:
+        return f"{engine}'s kernels use this GPU's tcgen05 instructions, and ours do not"
+    return None
+
+
+def why_linear_is_slower(engine: str, format: str) -> str | None:
+    """On a GPU. The figures behind it are in docs/performance.md."""
+    if format.startswith("fp8"):
+        return f"{engine}'s FP8 linear kernels are faster in all but the smallest batches"
+    return f"{engine}'s 16-bit linear kernels are faster" if format in PLAIN_FORMATS.values() else None
