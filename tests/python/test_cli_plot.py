@@ -115,7 +115,7 @@ def test_a_damaged_cell_is_refused(tmp_path, field, value):
     document = json.loads(SAVED.read_text())
     document["cells"][0][field] = value
     with pytest.raises(ValueError, match=r"saved\.json is not what"):
-        plot.plot_file(saved(document, tmp_path), tmp_path / "out.svg")
+        plot.plot_file(saved(document, tmp_path), tmp_path / "out.svg", pytest.fail)
 
 
 def test_without_matplotlib_nothing_is_measured(moesaic, monkeypatch, tmp_path):

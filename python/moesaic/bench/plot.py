@@ -4,6 +4,7 @@ import io
 import json
 import math
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib import import_module, util
 from pathlib import Path
@@ -25,8 +26,8 @@ _MAX_COLUMNS = 4
 _TITLES = {EXPERTS: "Expert layers", LINEARS: "Linear layers", BLOCKS: "Blocks"}
 _OURS, _FLOOR = "moesaic", "Floor"
 # Okabe and Ito's colours, which stay apart for the colour-blind.
-_OUR_COLOUR, _PEER_COLOURS = "#0072b2", ("#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
-_INK, _GREY = "#222222", "#8a8a8a"
+OUR_COLOUR, _PEER_COLOURS = "#0072b2", ("#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+INK, _GREY = "#222222", "#8a8a8a"
 _PEER_STYLES: dict[str, dict[str, Any]] = {
     "run": {"linewidth": 1.5, "marker": "s", "markersize": 4.5, "zorder": 3},
     "gemms": {"linewidth": 1, "linestyle": (0, (3, 1.5)), "marker": "_", "markersize": 9},
@@ -71,13 +72,15 @@ def check_plot(path: str) -> None:
     check_output(path, "--plot", _PICTURE)
 
 
-def plot_file(json_path: str, path: str) -> None:
-    """The file may be of any release, or damaged."""
+def plot_file(json_path: str, path: str, save_models: Callable[[Any, str], None]) -> None:
+    """The file may be of any release, or damaged. `save_models` draws one of whole models."""
     try:
         document = json.loads(Path(json_path).read_bytes())
         version = document["version"]
+        if version == JSON_VERSION and "models" in document:
+            return save_models(document, path)
         title, groups = read_report(document) if version == JSON_VERSION else ("", {})
-    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise ValueError(
             f"{json_path} is not what `moesaic bench --json` writes without --ranks ({error!r})."
         ) from error
@@ -85,7 +88,7 @@ def plot_file(json_path: str, path: str) -> None:
         raise ValueError(f"{json_path} has version {version!r}, but this release reads {JSON_VERSION}.")
     if not groups:
         raise ValueError(f"{json_path} holds no measured cell, so there is nothing to plot.")
-    save(title, groups, path)
+    return save(title, groups, path)
 
 
 def read_report(document: dict[str, Any]) -> tuple[str, Groups]:
@@ -102,23 +105,34 @@ def read_report(document: dict[str, Any]) -> tuple[str, Groups]:
             title += f", shared experts in {shared}"
         title += ", batch-invariant" if document.get("batch_invariant") else ""
         title += ", skewed routing" if cell.get("routing") == SKEWED else ""
-        panel = groups.setdefault(_text(title), {}).setdefault(_text(cell["shape"]["name"]), Panel())
-        tokens = math.ceil(_positive(cell["tokens"]))
-        panel.ours[tokens], panel.floor[tokens] = _positive(cell["us"]), _positive(cell["floor"]["us"])
+        panel = groups.setdefault(printable(title), {}).setdefault(printable(cell["shape"]["name"]), Panel())
+        tokens = math.ceil(checked_positive(cell["tokens"]))
+        panel.ours[tokens], panel.floor[tokens] = (
+            checked_positive(cell["us"]),
+            checked_positive(cell["floor"]["us"]),
+        )
         for name, peer in cell["peers"].items():
             if "us" in peer:
-                curve = panel.peers.setdefault(_series(_text(name), peer.get("recorded", False)), {})
-                curve[tokens] = min(_positive(peer["us"]), curve.get(tokens, math.inf))
+                curve = panel.peers.setdefault(_series(printable(name), peer.get("recorded", False)), {})
+                curve[tokens] = min(checked_positive(peer["us"]), curve.get(tokens, math.inf))
         for name, series in _BESIDE_A_BLOCK.items() if "block" in cell else ():
             if "us" in (part := cell["block"][name]):
-                panel.peers.setdefault(series, {})[tokens] = _positive(part["us"])
-    return _text(document["device"]["name"]), groups
+                panel.peers.setdefault(series, {})[tokens] = checked_positive(part["us"])
+    return printable(document["device"]["name"]), groups
+
+
+def save_report(document: dict[str, Any], path: str) -> None:
+    save(*read_report(document), path)
 
 
 def save(device_name: str, groups: Groups, path: str) -> None:
+    save_figure(lambda: draw(device_name, groups), path)
+
+
+def save_figure(new_figure: Callable[[], Any], path: str) -> None:
     picture = io.BytesIO()
     with import_module("matplotlib").rc_context(_STYLE):
-        draw(device_name, groups).savefig(picture, format=Path(path).suffix[1:], dpi=150, facecolor="white")
+        new_figure().savefig(picture, format=Path(path).suffix[1:], dpi=150, facecolor="white")
     write_output(path, picture.getvalue())
 
 
@@ -136,7 +150,7 @@ def draw(device_name: str, groups: Groups) -> Any:
     colours = {source: _PEER_COLOURS[idx % len(_PEER_COLOURS)] for idx, source in enumerate(sources)}
 
     for part, num_rows, (title, panels) in zip(parts, rows, groups.items(), strict=True):
-        part.suptitle(title, x=0.005, ha="left", fontsize=13, fontweight="bold", color=_INK)
+        part.suptitle(title, x=0.005, ha="left", fontsize=13, fontweight="bold", color=INK)
         grid = part.subplots(num_rows, num_columns, squeeze=False)
         handles: dict[str, Any] = {}
         for axes, (name, panel) in zip(grid.flat, panels.items(), strict=False):
@@ -165,7 +179,7 @@ def _draw_panel(axes: Any, name: str, panel: Panel, colours: dict[str, str]) -> 
         """It breaks at a size that has no time, since a straight line there would make one up."""
         axes.plot(tokens, [curve.get(size, math.nan) for size in tokens], label=label, **style)
 
-    line(panel.ours, _OURS, color=_OUR_COLOUR, linewidth=2.2, marker="o", markersize=3.5, zorder=4)
+    line(panel.ours, _OURS, color=OUR_COLOUR, linewidth=2.2, marker="o", markersize=3.5, zorder=4)
     for series, curve in panel.peers.items():
         line(curve, series.label, color=colours.get(series.source, _GREY), **_PEER_STYLES[series.style])
     line(panel.floor, _FLOOR, color="#b5b5b5", linewidth=1, marker="_" if len(tokens) == 1 else "")
@@ -188,7 +202,7 @@ def _draw_panel(axes: Any, name: str, panel: Panel, colours: dict[str, str]) -> 
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set_color(_GREY)
     axes.tick_params(color=_GREY, labelsize=9)
-    axes.set_title(name, fontsize=11, color=_INK)
+    axes.set_title(name, fontsize=11, color=INK)
     axes.set_xlabel("tokens", labelpad=1)
 
 
@@ -215,12 +229,12 @@ def _series(name: str, is_recorded: bool) -> Series:
     return Series(label, label) if name == whole else Series(f"{label}, GEMMs alone", label, "gemms")
 
 
-def _text(value: Any) -> str:
+def printable(value: Any) -> str:
     """XML has no way to hold a control character."""
     return "".join(char if char.isprintable() else "?" for char in str(value)) or "?"
 
 
-def _positive(value: Any) -> float:
+def checked_positive(value: Any) -> float:
     if not 1e-6 < value < 1e12:
         raise ValueError(f"{value} is no time and no batch size")
     return float(value)

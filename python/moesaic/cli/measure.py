@@ -15,6 +15,8 @@ from moesaic.bench.peers import LIBRARIES, TORCH
 from moesaic.bench.report import Report
 from moesaic.bench.results import Cell
 from moesaic.bench.routing import UNIFORM, check_routings
+from moesaic.bench.serving import plot as serving_plot
+from moesaic.bench.serving.models import SHAPES as MODEL_SHAPES
 from moesaic.bench.shapes import DEFAULT_RUN_SHAPE, EXPERTS, LINEARS, RANKS, find_blocks, find_shape
 from moesaic.bench.workload import ExpertWorkload
 from moesaic.cli.grid import bench_grid, check_results
@@ -33,6 +35,7 @@ from moesaic.cli.options import (
     SharedFormatOption,
     TokensOption,
     choose_device,
+    parse_batch_sizes,
     parse_blocks,
     parse_formats,
     parse_layers,
@@ -42,6 +45,7 @@ from moesaic.cli.options import (
 )
 from moesaic.cli.output import check_writable, ignoring_closed_pipes, publish
 from moesaic.cli.ranks import DEFAULT_RANKS_FORMATS, bench_ranks, prepare_process
+from moesaic.cli.serve import DEFAULT_PREFILL, bench_serving
 
 
 def run(
@@ -99,6 +103,30 @@ def run(
 
 def bench(
     context: typer.Context,
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[MODEL]...",
+            help="With --serve: a checkpoint, or SHAPE[:FORMAT[:LAYERS]] with seeded weights. "
+            f"The shapes are {', '.join(MODEL_SHAPES)}.",
+        ),
+    ] = None,
+    serve: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ENGINE",
+            help="Time whole models in vllm or sglang, with moesaic and without. "
+            "--tokens is then decoding's batch sizes.",
+        ),
+    ] = None,
+    prefill: Annotated[
+        str | None,
+        typer.Option(metavar="NxL", help=f"With --serve: N prompts of L tokens. Default: {DEFAULT_PREFILL}."),
+    ] = None,
+    serve_option: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="With --serve: an argument for the engine, on both sides."),
+    ] = None,
     shape: ShapesOption = None,
     tokens: TokensOption = None,
     format: FormatsOption = None,
@@ -148,12 +176,23 @@ def bench(
         typer.Option("--output_path", metavar="CSV", help="With --testlist: also write FlashInfer's CSV."),
     ] = None,
 ) -> None:
-    """Time a grid of layers beside their floor and other libraries.
+    """Time a grid of layers beside their floor and other libraries, or whole models in an engine.
 
     By default a GPU runs four expert layers at 1, 8, 64, 512 and 4096 tokens, and four linear layers at 1,
     16, 128 and 4096. A CPU runs one of each, at the first two sizes. With --block, a GPU runs three
     blocks, and a CPU one.
     """
+    if serve is not None:
+        refuse_others(context, "--serve", "--tokens", "--prefill", "--serve-option", "--json", "--plot")
+        if plot_path is not None:
+            _check_plot(plot_path, json_path)
+        check_writable(json_path)
+        sizes = parse_batch_sizes(tokens)
+        bench_serving(serve, models or [], sizes, prefill, serve_option or [], json_path, plot_path)
+        return
+    if models or prefill is not None or serve_option:
+        given = repr(models[0]) if models else "--serve-option" if serve_option else "--prefill"
+        raise ValueError(f"{given} is only for --serve. Give that too, or choose layers with --shape.")
     if testlist is not None:
         refuse_others(context, "--testlist", "--output_path", "--device")
         with contextlib.nullcontext() if output_path is None else ignoring_closed_pipes():
@@ -167,7 +206,7 @@ def bench(
         refuse_others(context, "--from", "--plot")
         if plot_path is None:
             raise ValueError("--from draws a file and measures nothing. Give --plot too.")
-        plot.plot_file(saved_path, plot_path)
+        plot.plot_file(saved_path, plot_path, serving_plot.save)
         return
 
     asked_peers, routings = parse_peers(peers), split_values(routing)

@@ -107,7 +107,7 @@ def parse_layers(
     grids = GRIDS[grids_name]
     all_shapes = find_shapes(split_values(shapes), grids)
     all_formats = parse_formats(split_values(formats) or [DEFAULT_FORMAT], input_format)
-    sizes = _parse_sizes(tokens)
+    sizes = parse_batch_sizes(tokens)
     return [
         AskedLayer(shape, each, sizes or grids.get(shape.kind, grids[EXPERTS]).tokens)
         for each in all_formats
@@ -126,7 +126,7 @@ def parse_blocks(
     grid = BLOCK_GRIDS[device_type]
     blocks = find_blocks(split_values(shapes) or grid.shapes, shared_format)
     return [
-        AskedLayer(block, each, _parse_sizes(tokens) or grid.tokens)
+        AskedLayer(block, each, parse_batch_sizes(tokens) or grid.tokens)
         for each in parse_formats(split_values(formats) or [DEFAULT_FORMAT], input_format)
         for block in blocks
     ]
@@ -177,7 +177,8 @@ def refuse_others(context: typer.Context, option: str, *companions: str) -> None
     """For an option that takes the place of all the command's others, but for its companions."""
     for parameter in context.command.params:
         source, name = context.get_parameter_source(parameter.name or ""), parameter.opts[0]
-        if source is not None and source.name == "COMMANDLINE" and name not in (option, *companions):
+        is_given = source is not None and source.name == "COMMANDLINE"
+        if is_given and name.startswith("--") and name not in (option, *companions):
             raise ValueError(
                 f"{name} is not for {option}, which takes only {' and '.join(companions)}. Leave one out."
             )
@@ -196,7 +197,7 @@ def parse_formats(texts: list[str], input_format: str) -> list[Formats]:
     return list(dict.fromkeys(Formats.parse(text, input_format) for text in texts))
 
 
-def _parse_sizes(tokens: list[str] | None) -> tuple[int, ...]:
+def parse_batch_sizes(tokens: list[str] | None) -> tuple[int, ...]:
     return tuple(dict.fromkeys(size for text in split_values(tokens) for size in _parse_tokens(text)))
 
 

@@ -29,6 +29,7 @@ def publish(
     to_json: Callable[[], dict[str, Any]],
     print_text: Callable[[Console], None],
     plot_path: str | None = None,
+    save_plot: Callable[[dict[str, Any], str], None] = plot.save_report,
 ) -> None:
     """Files come first, since nobody may be reading the terminal's text. A failure costs no other output."""
 
@@ -39,7 +40,7 @@ def publish(
     if json_path is not None and json_path != _STDOUT:
         steps.append(lambda: write_output(json_path, json_text().encode()))
     if plot_path is not None:
-        steps.append(lambda: plot.save(*plot.read_report(to_json()), plot_path))
+        steps.append(lambda: save_plot(to_json(), plot_path))
     if json_path == _STDOUT:
         steps.append(lambda: sys.stdout.write(json_text()))
     else:
