@@ -115,7 +115,9 @@ def by_llm_compressor(model):
     linearize_moe(model)
 
 
-def compressed_tensors(folder, groups, build=tiny_model, linearize=as_linears, is_stacked=False):
+def compressed_tensors(
+    folder, groups, build=tiny_model, linearize=as_linears, is_stacked=False, scale_dtype=torch.float32
+):
     """`groups` gives the targets of each preset. Scales are of the largest values, by its own formulas."""
     from compressed_tensors import ModelCompressor
     from compressed_tensors import quantization as ct
@@ -133,7 +135,7 @@ def compressed_tensors(folder, groups, build=tiny_model, linearize=as_linears, i
             found, zeros = calculate_qparams(
                 blocks.amin((1, 3)), blocks.amax((1, 3)), arguments, global_scale
             )
-            scales.copy_(found.view(scales.shape))
+            scales.copy_(found.to(scale_dtype).view(scales.shape))
             if not arguments.symmetric:
                 getattr(module, f"{name}_zero_point").copy_(zeros.view(scales.shape))
 
@@ -168,6 +170,11 @@ def compressed_tensors(folder, groups, build=tiny_model, linearize=as_linears, i
         key: tensor.bfloat16() if tensor.dtype == torch.float32 and key.endswith(".weight") else tensor
         for key, tensor in model.state_dict().items()
     }
+    state |= {
+        key: each.to(scale_dtype)
+        for key, each in state.items()
+        if key.endswith(".weight_scale") and each.dtype == torch.float32
+    }
     model.config.dtype = torch.bfloat16
     model.config.save_pretrained(folder)
     save_file(state, folder / "model.safetensors")
@@ -176,12 +183,12 @@ def compressed_tensors(folder, groups, build=tiny_model, linearize=as_linears, i
 
 
 def integers(folder, preset, targets=("Linear",), **weights):
-    """A preset of compressed-tensors', with some other settings for its weights."""
+    """A preset, with other settings for its weights. Scales are of the saved model's type."""
     from compressed_tensors.quantization import preset_name_to_scheme
 
     scheme = preset_name_to_scheme(preset, list(targets))
     scheme.weights = scheme.weights.model_copy(update=weights)
-    return compressed_tensors(folder, {"group_0": scheme}, build=model_of_groups)
+    return compressed_tensors(folder, {"group_0": scheme}, build=model_of_groups, scale_dtype=torch.bfloat16)
 
 
 def auto_round(folder, **options):

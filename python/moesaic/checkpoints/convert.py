@@ -19,6 +19,9 @@ from moesaic._quantized import (
 from moesaic._weights import Matrices
 
 EVERYTHING = slice(None)
+_DIVISIBLE_BLOCKS = {"fp8_block": cut_multiple("fp8_block")} | dict.fromkeys(
+    INTEGER_FORMATS, DEFAULT_GROUP_SIZE
+)
 MatricesT = TypeVar("MatricesT", bound=Matrices)
 
 
@@ -63,13 +66,7 @@ def convert(
         matrix = decode(copy_to(matrix, device))
 
     # Whole scale blocks are quantised, so that a share inside one gets the whole layer's scale.
-    step = (
-        DEFAULT_GROUP_SIZE
-        if format in INTEGER_FORMATS
-        else cut_multiple(format)
-        if format == "fp8_block"
-        else 1
-    )
+    step = _DIVISIBLE_BLOCKS.get(format, 1)
     (outer_rows, rows), (outer_columns, columns) = (
         _widened(range(size)[part], step) for size, part in zip(matrix.shape, (rows, columns), strict=True)
     )
