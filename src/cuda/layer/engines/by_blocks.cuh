@@ -19,7 +19,7 @@ __device__ void multiply_by_blocks(const StageOperands<Weights>& stage, int num_
   for (int atom = stage.first_atom; atom < stage.end_atom; atom += stage.shape.k_split) {
 #pragma unroll 1
     for (int step = 0; step < kAtomSteps; ++step) {
-      const auto [codes, even, odd] = Weights::bare_step(stage.atom(atom), stage.lane, step);
+      const auto [codes, even, odd] = Weights::bare_step(stage.atom(atom), ptx::lane_idx(), step);
       const std::byte* vector = stage.tokens(atom) + (offset ^ step * kStepBytes);
 #pragma unroll
       for (int octet = 0; octet < kMaxOctets; ++octet) {

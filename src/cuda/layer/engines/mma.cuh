@@ -21,10 +21,13 @@ struct MmaLoop {
     const int offset = swizzled_offset(std::min(stage.lane & 7, stage.shape.token_rows - 1), stage.lane >> 3);
 #pragma unroll 1
     for (int atom = stage.first_atom; atom < stage.end_atom; atom += stage.shape.k_split) {
-      const LaneWeights<Weights> weights(stage.atom(atom), stage.lane);
+      // With scales in the atom, SM100 spills unless the lane is read anew, and decoding ends first.
+      constexpr bool kIsCramped = HoldsAtomScales<Weights>;
+      const LaneWeights<Weights> weights(stage.atom(atom), kIsCramped ? ptx::lane_idx() : stage.lane);
       const std::byte* tokens = stage.tokens(atom);
       if constexpr (has_atom_scales(Weights::kPacking) || kOperandOf<Weights> == Operand::kE4m3) {
         const auto fragments = all_fragments(weights);
+        if (kIsCramped) __syncwarp();
         // As wide as Blackwell's registers allow.
         constexpr int kMostPaired = kScalesAtomRows<Weights> ? 3 : 6;
         constexpr int kSliceOctets = kOperandOf<Weights> == Operand::kE4m3 && kOctets <= kMostPaired ? 2 : 1;

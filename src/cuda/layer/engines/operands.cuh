@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <utility>
 
+#include "cuda/ptx/warp.cuh"
 #include "format/packings.h"
 #include "plan/task.h"
 
@@ -78,7 +79,7 @@ struct StageOperands {
   __device__ void add_scaled(float* sums, const float* atom_sums, int atom_idx) const {
     AtomScales rows{};
     if constexpr (has_atom_scales(Weights::kPacking)) rows = atom_scales[atom_idx * num_strips];
-    if constexpr (HoldsAtomScales<Weights>) rows = Weights::atom_scales(atom(atom_idx), lane >> 2);
+    if constexpr (HoldsAtomScales<Weights>) rows = Weights::atom_scales(atom(atom_idx), ptx::lane_idx() >> 2);
     const auto add = [](float& sum, float term, float column, float row) {
       sum = kScalesAtomRows<Weights> ? fmaf(term, row * column, sum) : fmaf(term, column, sum);
     };
