@@ -11,8 +11,14 @@ from safetensors.torch import load_file
 import local_hub
 import moesaic as ms
 from cases import MAX_ERROR, seeded
+from moesaic._json import Fields
 from moesaic._reference import relative_l2
+from moesaic.checkpoints.config import read_config
+from moesaic.checkpoints.files import Checkpoint
 from moesaic.checkpoints.integers import Integers, as_packed
+from moesaic.checkpoints.layer import LayerReader
+from moesaic.checkpoints.schemes import ct_formats
+from moesaic.checkpoints.share import Split
 from tiny_models import edit_json, edit_tensors, family, input_ids, save, typical_error
 
 FOLDER = Path(__file__).parents[1] / "data/checkpoints"
@@ -106,6 +112,22 @@ def test_ranks_may_split_a_group(name, size):
     assert_gives_the_output_of(name, FOLDER / name, size)
 
 
+def test_auto_takes_fp8_inputs_only_for_whole_groups_of_128():
+    checkpoint = Checkpoint(FOLDER / "ct_w4afp8")
+    readers = (
+        LayerReader(checkpoint, read_config(checkpoint), 0, torch.device("cpu"), tp=Split(0, size))
+        for size in (1, 2, 4)
+    )
+    assert [each.input_format("auto", "int4", "h100") for each in readers] == [
+        "fp8_channel",
+        "fp8_channel",
+        None,
+    ]
+    group = settings_of("ct_w4afp8")["config_groups"]["group_0"]
+    group["weights"]["group_size"] = 64
+    assert ct_formats(Fields(group, "a config")).inputs is None
+
+
 def test_ranks_that_quantise_get_the_whole_layers_scales(tmp_path):
     folder, x = save(family("qwen3_moe", moe_intermediate_size=256), tmp_path), torch.randn(9, 64).bfloat16()
     whole = ms.load_moe(folder, layer=1, format="int4")(x)
@@ -139,6 +161,16 @@ def test_a_model_with_a_folded_order_is_saved_without_one(copy_of, tmp_path):
     edit_tensors(folder := copy_of("gptq", desc_act=True), reorder_channels)
     ms.from_pretrained(folder, dense_format="int8").save_pretrained(tmp_path / "saved")
     assert_gives_the_output_of("gptq", tmp_path / "saved")
+
+
+def test_saved_experts_have_one_size_of_group_where_down_ends_in_half_of_one(tmp_path):
+    source = save(
+        family("qwen3_moe", hidden_size=128, moe_intermediate_size=192, num_hidden_layers=1),
+        tmp_path / "source",
+    )
+    ms.from_pretrained(source, "int4").save_pretrained(tmp_path / "saved")
+    groups = json.loads((tmp_path / "saved/config.json").read_text())["quantization_config"]["config_groups"]
+    assert [group["weights"]["group_size"] for group in groups.values()] == [64]
 
 
 def with_groups_of_64(tensors):

@@ -15,7 +15,7 @@ from moesaic.checkpoints.config import ExpertsConfig
 from moesaic.checkpoints.convert import EVERYTHING, convert, stack
 from moesaic.checkpoints.families import Layout, Matrix
 from moesaic.checkpoints.files import Checkpoint
-from moesaic.checkpoints.inputs import choose_input_format
+from moesaic.checkpoints.inputs import AUTO, choose_input_format
 from moesaic.checkpoints.modules import StoredModule, find_key, in_order_of, read_module
 from moesaic.checkpoints.share import WHOLE, Share, Split, find_share
 
@@ -67,6 +67,8 @@ class ExpertsReader:
         unscaled = [stored.place for stored in modules if stored.input_scale is None]
         place = unscaled[0] if unscaled else modules[0].place
         own_format = own.pop() if len(own) == 1 else None
+        if asked == AUTO and format == "int4" and self._cuts_groups():
+            return None  # As for small groups that are stored so.
         return choose_input_format(asked, format, own_format, not unscaled, gpu or self._device, place)
 
     def moe(self, format: str, input_format: str | None, advance: Callable[[], None] = lambda: None) -> MoE:
@@ -148,6 +150,11 @@ class ExpertsReader:
             )
 
         return next(filter(is_stored, self._layouts), self._layouts[0])
+
+    def _cuts_groups(self) -> bool:
+        """Whether any rank starts inside a group of 128, so that all ranks round alike."""
+        splits = (Split(rank, self._tp.size) for rank in range(self._tp.size))
+        return any(find_share(self.config, "int4", tp=split).channels.start % 128 for split in splits)
 
     def _share(self, format: str) -> Share:
         return find_share(self.config, format, tp=self._tp, ep=self._ep)

@@ -10,7 +10,7 @@ import torch
 from moesaic._experts import STORED_SCALE_FORMATS
 from moesaic._quantized import INTEGER_FORMATS, QuantizedTensor, scale_block
 from moesaic.checkpoints.convert import members_of
-from moesaic.checkpoints.integers import Integers, as_packed
+from moesaic.checkpoints.integers import Integers, as_packed, needs_half_groups, with_half_groups
 from moesaic.checkpoints.modules import StoredModule
 from moesaic.checkpoints.schemes import CT_INPUTS, CT_WEIGHTS, MODELOPT_ALGORITHMS, Formats
 
@@ -31,6 +31,7 @@ def export(modules: dict[str, StoredModule], plain: Iterable[str], pruning: dict
     compressed-tensors has a name for every pairing but one. But it stores the reciprocals of NVFP4's global
     scales, and about one float in six is the reciprocal of none. So with NVFP4, ModelOpt's comes first.
     """
+    modules = _with_like_groups(modules)
     ignored = sorted({_IN_EXPERTS.sub("", name) for name in plain})
     reasons = []
     if not pruning and any(module.kind == "nvfp4" for module in modules.values()):
@@ -42,6 +43,22 @@ def export(modules: dict[str, StoredModule], plain: Iterable[str], pruning: dict
         return _as_compressed_tensors(modules, ignored, pruning)
     except ValueError as error:
         raise ValueError(", and ".join([*reasons, str(error)])) from error
+
+
+def _with_like_groups(modules: dict[str, StoredModule]) -> dict[str, StoredModule]:
+    """Other readers take one size of group for all routed experts, so all are halved if any must be."""
+    experts = {
+        name: module.weights
+        for name, module in modules.items()
+        if _IN_EXPERTS.search(name)
+        and isinstance(module.weights, QuantizedTensor)
+        and module.kind in INTEGER_FORMATS
+    }
+    if not any(map(needs_half_groups, experts.values())):
+        return modules
+    return modules | {
+        name: modules[name]._replace(weights=with_half_groups(each)) for name, each in experts.items()
+    }
 
 
 def _formats(module: StoredModule) -> Formats:

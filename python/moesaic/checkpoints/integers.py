@@ -104,15 +104,24 @@ def reorder_columns(matrix: QuantizedTensor, order: torch.Tensor) -> QuantizedTe
     return QuantizedTensor(matrix.format, _bytes(codes, _bits(matrix)), matrix.scales, zeros=matrix.zeros)
 
 
+def needs_half_groups(matrix: QuantizedTensor) -> bool:
+    return matrix.shape[-1] == 64 or (matrix.shape[-1] % 128 == 64 and matrix.group_size == 128)
+
+
+def with_half_groups(matrix: QuantizedTensor) -> QuantizedTensor:
+    """The same weights, with each group of 128 as two of 64."""
+    if (matrix.group_size or matrix.shape[-1]) != 128:
+        return matrix
+    groups = torch.arange(0, matrix.shape[-1], 64, device=matrix.device) // 128
+    zeros = None if matrix.zeros is None else matrix.zeros[..., groups]
+    return QuantizedTensor(matrix.format, matrix.data, matrix.scales[..., groups], zeros=zeros)
+
+
 def as_packed(matrix: QuantizedTensor) -> tuple[Integers, dict[str, torch.Tensor]]:
     """As compressed-tensors stores one matrix, which is in whole groups."""
-    bits, (num_rows, k) = _bits(matrix), matrix.shape
-    group_size, scales, zeros = matrix.group_size, matrix.scales, matrix.zeros
-    if group_size is None and k in GROUP_SIZES:
-        group_size = k
-    elif group_size == 128 and k % 128 == 64:
-        group_size, groups = 64, torch.arange(0, k, 64, device=matrix.device) // 128
-        scales, zeros = scales[:, groups], None if zeros is None else zeros[:, groups]
+    matrix = with_half_groups(matrix) if needs_half_groups(matrix) else matrix
+    bits, (num_rows, k), scales, zeros = _bits(matrix), matrix.shape, matrix.scales, matrix.zeros
+    group_size = matrix.group_size or (k if k in GROUP_SIZES else None)
     if group_size and k % group_size != 0:
         raise ValueError(f"compressed-tensors has no rows of {k} in groups of {group_size}")
 

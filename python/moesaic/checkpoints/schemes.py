@@ -385,7 +385,7 @@ def ct_formats(group: Fields, layout: str = "") -> Formats:
 
 
 def _ct_integers(group: Fields, layout: str) -> Formats:
-    """Inputs that it rounds to integers stay in 16 bits, which is more accurate."""
+    """Inputs stay in 16 bits where the checkpoint's own would be no faster: all but some in FP8."""
     fields = group.section("weights")
     if (strategy := fields.name("strategy", "tensor")) not in ("group", "channel"):
         raise fields.refusal("strategy", f"'group' or 'channel' for integers. {REQUANTIZE}")
@@ -398,7 +398,8 @@ def _ct_integers(group: Fields, layout: str) -> Formats:
             f"format is {layout!r} in {group.source}, but must be pack-quantized, int-quantized or "
             f"naive-quantized for integers. {REQUANTIZE}."
         )
-    has_fp8_inputs = integers.bits == 4 and group.section("input_activations").name("type") == "float"
+    is_fast_in_fp8 = integers.bits == 4 and (integers.group_size or 128) % 128 == 0
+    has_fp8_inputs = is_fast_in_fp8 and group.section("input_activations").name("type") == "float"
     integers = integers._replace(may_reorder=fields.values.get("actorder") in ("group", "dynamic", True))
     return Formats(integers.format, _ct_inputs(group) if has_fp8_inputs else None, integers)
 
