@@ -37,7 +37,6 @@ def main() -> None:
     weights = {tensor.data_ptr(): tensor.nbytes for tensor in model.parameters()}
     figures = {
         "weights": sum(weights.values()),
-        "largest layer": max(weights.values()),
         "host, stays": host_bytes("VmRSS") - before,
         "host, peak": host_bytes("VmHWM") - before,
     }
