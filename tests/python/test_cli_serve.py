@@ -85,8 +85,8 @@ def test_unrelated_answers_disagree_in_either_group():
 
 def test_a_saved_report_is_drawn_with_names_as_text(moesaic, tmp_path, monkeypatch):
     monkeypatch.setattr("importlib.metadata.version", lambda _: "0.36.0")
-    document = report.new_report("vllm", "A GPU", {})
-    stock, ours = (report.Side({Case(1, 8, 8): [rate]}, [[0.0, 1.0]], []) for rate in (100.0, 150.0))
+    document = report.new_report("vllm", {}) | {"device": {"name": "A GPU"}}
+    stock, ours = (report.Side({Case(1, 8, 8): [rate]}, [[0.0, 1.0]], [], "") for rate in (100.0, 150.0))
     document["models"].append(report.model_entry("$x^$/<b>\0", False, stock, ours))
     saved, picture = tmp_path / "report.json", tmp_path / "report.svg"
     saved.write_text(json.dumps(document))

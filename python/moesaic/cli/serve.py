@@ -9,13 +9,11 @@ from importlib import util
 from pathlib import Path
 from typing import Any
 
-from moesaic._native import device_spec
 from moesaic.bench.serving import measure, plot, report
 from moesaic.bench.serving.engines import ENGINES, LABELS, Start
 from moesaic.bench.serving.measure import Case
 from moesaic.bench.serving.models import SHAPES, Seeded, find_seeded
 from moesaic.bench.serving.process import EngineProcess
-from moesaic.cli.options import choose_device
 from moesaic.cli.output import progress_bar, publish
 from moesaic.integrations.core.settings import Settings
 
@@ -52,7 +50,7 @@ def bench_serving(
         raise ValueError(f"--serve is {engine}, which is not installed. Run: pip install 'moesaic[{engine}]'")
     Settings.from_environment(LABELS[engine])  # Refuses a bad one before anything starts.
 
-    results = report.new_report(engine, device_spec(choose_device(None)[0]).name, options)
+    results = report.new_report(engine, options)
     folder = Path(tempfile.mkdtemp(prefix="moesaic-"))  # It stays if a log in it is needed.
     try:
         with progress_bar() as progress:
@@ -67,6 +65,7 @@ def bench_serving(
                 start = new_start(model, weights, place, cases, options)
                 ours = _run(EngineProcess(engine, True, place / "moesaic.log"), start, cases, show)
                 stock = _run(EngineProcess(engine, False, place / "stock.log"), start, cases, show)
+                results["device"]["name"] = stock.device_name
                 name = model if weights is None or ":" in model else f"{model}:{weights.format}"
                 results["models"].append(report.model_entry(name, weights is not None, stock, ours))
         shutil.rmtree(folder)
@@ -121,10 +120,12 @@ def _run(
         process.ask(measure.warm_up, cases)
         process.answer(lambda: show(None))
         rates = {case: ask(case.label.lower(), measure.tokens_per_second, case) for case in cases}
+        process.ask(measure.device_name)
+        device_name = process.answer()
         process.close()
     finally:
         process.kill()
-    return report.Side(rates, answers, summary)
+    return report.Side(rates, answers, summary, device_name)
 
 
 def _parse_prefill(text: str) -> Case:

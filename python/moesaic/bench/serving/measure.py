@@ -5,6 +5,7 @@ import statistics
 import time
 from typing import NamedTuple
 
+from moesaic._native import device_spec, resolve_device, why_no_gpu
 from moesaic.bench.serving.engines import Engine, Prompts
 
 REPEATS = 3
@@ -62,6 +63,11 @@ def answers(engine: Engine, _: None) -> list[list[float]]:
         ]
         for lengths in PROBES
     ]
+
+
+def device_name(engine: Engine, _: None) -> str:
+    """It is asked of the engine's process, so that no other takes some of the GPU's memory."""
+    return device_spec(resolve_device("cpu" if why_no_gpu() else "cuda")).name
 
 
 def difference(ours: list[list[float]], stock: list[list[float]]) -> float:

@@ -23,14 +23,15 @@ class Side(NamedTuple):
     rates: dict[Case, list[float]]  # Tokens a second, in each repeat.
     answers: list[list[float]]
     summary: list[str]
+    device_name: str
 
 
-def new_report(engine: str, device_name: str, options: dict[str, Any]) -> dict[str, Any]:
+def new_report(engine: str, options: dict[str, Any]) -> dict[str, Any]:
     return {
         "version": JSON_VERSION,
         "engine": engine,
         "options": options,
-        "device": {"name": device_name},
+        "device": {},
         "versions": {
             "moesaic": moesaic.__version__,
             engine: metadata.version(engine),
