@@ -79,6 +79,25 @@ def test_shared_experts_that_we_lack_leave_the_router_to_vllm(checkpoint, summar
     assert "vLLM: 1 gate: the shared experts are the model's own kind, DeepseekV2MLP" in summaries[0]
 
 
+def test_a_block_takes_shared_experts_whose_layers_had_gone_to_vllm(checkpoint, summaries, monkeypatch):
+    """As FP8 ones have on a GPU. For a CPU, vLLM has no kernel to seek."""
+    from vllm.model_executor.layers.quantization.fp8 import Fp8LinearMethod
+    from vllm.model_executor.layers.quantization.online.requantization import (
+        skip_checkpoint_backend_selection,
+    )
+
+    for name in ("__init__", "create_weights"):
+        monkeypatch.setattr(
+            Fp8LinearMethod, name, skip_checkpoint_backend_selection()(getattr(Fp8LinearMethod, name))
+        )
+    objection = "moesaic.integrations.vllm._linear.objection"
+    monkeypatch.setattr(objection, lambda _, layer, __: "it is shared" if "shared" in layer.prefix else None)
+    model = checkpoint("deepseek_v3", "fp8:fp8_block")
+    with running(model, "1") as llm:
+        assert_generates_like(llm, model)
+    assert "1 gate_up_proj, 1 down_proj, 1 experts: fp8_block weights, 16-bit inputs, in our" in summaries[0]
+
+
 def test_half_of_a_shared_expert_cannot_be_reloaded(checkpoint):
     model = checkpoint("deepseek_v3", "bf16")
     name = "model.layers.1.mlp.shared_experts.down_proj.weight"

@@ -76,9 +76,10 @@ def test_a_checkpoint_that_does_not_round_its_inputs(checkpoint, summaries, tmp_
 
 
 @pytest.mark.gpu
-def test_our_fp8_experts_between_vllms_linear_layers_are_as_close_as_its_own(checkpoint, summaries):
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+def test_our_fp8_experts_between_vllms_linear_layers_are_as_close_as_its_own(checkpoint, summaries, family):
     """Both round their inputs, as the checkpoint asks."""
-    model = checkpoint("qwen3_moe", "fp8:fp8_block")
+    model = checkpoint(family, "fp8:fp8_block")
     medians = []
     for switch in ("1", "0"):
         with running(model, switch, {"input_format": "auto", "even_if_slower": "0"}) as llm:

@@ -26,7 +26,7 @@ from moesaic.checkpoints.schemes import (
 )
 
 COMPRESSED = "compressed-tensors"
-FP8_BLOCK = cut_multiple("fp8_block")
+FP8_BLOCK, MX_BLOCK = cut_multiple("fp8_block"), cut_multiple("mxfp4")
 PLAIN_NAMES = tuple(PLAIN_FORMATS.values())
 
 

@@ -10,13 +10,11 @@ from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.runtime_context import get_parallel
 
 from moesaic import Activation
-from moesaic.integrations.core.conventions import Convention
+from moesaic.integrations.core.conventions import MX_BLOCK, Convention
 from moesaic.integrations.core.creation import create_experts
 from moesaic.integrations.core.experts import ExpertsShape, PackedExperts, experts_objection
 from moesaic.integrations.sglang._engine import SglangEngine
 from moesaic.integrations.sglang._updates import Updates
-
-_MX_BLOCK = 32
 
 
 def objection(
@@ -88,7 +86,7 @@ def _shape(options: SimpleNamespace, convention: Convention) -> ExpertsShape:
     assert activation is not None
     intermediate = options.intermediate_size // parallel.moe_tp_size
     if convention.producer == "mxfp4":  # Its loader deals out whole blocks, and the last ranks are padded.
-        intermediate += -intermediate % _MX_BLOCK
+        intermediate += -intermediate % MX_BLOCK
     return ExpertsShape(
         options.hidden_size,
         intermediate,

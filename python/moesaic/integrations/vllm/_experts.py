@@ -10,7 +10,7 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import pad_tp_shard_to_weight_blocks
 
 from moesaic import Activation
-from moesaic.integrations.core.conventions import FP8_BLOCK, Convention
+from moesaic.integrations.core.conventions import FP8_BLOCK, MX_BLOCK, Convention
 from moesaic.integrations.core.experts import ExpertsShape, PackedExperts, experts_objection
 from moesaic.integrations.vllm._emptying import empty_parameters
 from moesaic.integrations.vllm._engine import VllmEngine
@@ -19,7 +19,6 @@ from moesaic.integrations.vllm._objections import layout_objection
 from moesaic.integrations.vllm._sources import experts_convention
 
 _LAYER_CLASSES = ("RoutedExperts", "GptOssRoutedExperts")
-_MX_BLOCK = 32
 
 
 def objection(engine: VllmEngine, layer: Any, source: Any) -> str | None:
@@ -206,5 +205,5 @@ def _intermediate(config: Any, source: Any) -> int:
     """A rank's size. Where the loader deals out whole scale blocks, the last ranks are padded with zeros."""
     size: int = config.intermediate_size_per_partition
     if type(source).__name__ == "GptOssMxfp4MoEMethod":
-        return size + -size % _MX_BLOCK
+        return size + -size % MX_BLOCK
     return size + -size % FP8_BLOCK if _can_cut_on_blocks(config, source) else size
