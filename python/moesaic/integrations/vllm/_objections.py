@@ -26,7 +26,7 @@ _MODELS = {
     "experts": (*_PLAIN_MODELS, *(f"vllm.models.{name}." for name in _WITH_PLAIN_EXPERTS)),
 }
 # Those among them that read or rewrite their layers' weights, by a word in the module's name.
-_OTHER_MODELS = ("transformers", "k2_horizon", "dflash", "dspark")
+_OTHER_MODELS = ("transformers", "k2_horizon", "zaya", "dflash", "dspark")
 
 
 def model_objection(kind: str, architecture: str, modules: Iterable[str]) -> str | None:
