@@ -1,6 +1,5 @@
 """Runs SGLang's engine on a tiny checkpoint, and compares its answers."""
 
-import atexit
 import contextlib
 import functools
 import multiprocessing
@@ -78,7 +77,7 @@ def running(checkpoint, switch="strict", settings=None, **options):
         log = Path(folder, "log")
         run = staticmethod(functools.partial(_run_scheduler, variables, log))
         try:
-            with mock.patch.object(Engine, "run_scheduler_process_func", run):
+            with mock.patch.object(Engine, "run_scheduler_process_func", run), mock.patch("atexit.register"):
                 engine = Engine(model_path=str(checkpoint.folder), **CPU_OPTIONS | _OPTIONS | options)
         except Exception as error:
             _end_children()
@@ -89,7 +88,6 @@ def running(checkpoint, switch="strict", settings=None, **options):
         finally:
             print(log.read_text())
             engine.shutdown()
-            atexit.unregister(engine.shutdown)
 
 
 def generate(engine):
