@@ -144,7 +144,8 @@ def layer_kernels(listing: str) -> Iterator[Kernel]:
 def check(library: Path, architecture: str) -> tuple[list[str], list[str]]:
     """Returns a line for each kernel, and the faults."""
     lines, faults = [], []
-    kernels = sorted(layer_kernels(cuobjdump("--dump-sass", "--gpu-architecture", architecture, library)))
+    listing = cuobjdump("--dump-sass", "--gpu-architecture", architecture, library)
+    kernels = sorted(layer_kernels(listing))
     for kernel in kernels:
         label, loops = f"{architecture} {kernel.engine} {kernel.packing}", main_loops(kernel.code)
         rates = (f"{len(loop.over_atoms) / loop.num_mmas:.1f}{'*' if loop.spills else ''}" for loop in loops)
@@ -152,6 +153,10 @@ def check(library: Path, architecture: str) -> tuple[list[str], list[str]]:
         faults += [
             f"{label}: {fault}" for fault in faults_of(kernel, loops, may_spill=architecture == "sm_90a")
         ]
+
+    for function in listing.split("Function : ")[1:]:
+        if "_gemv" in (name := function.split(maxsplit=1)[0]) and opcodes(parse(function), ("LDL", "STL")):
+            faults.append(f"{architecture} {name}: it spills")
 
     wanted = {("Mma", packing) for packing in packing_names()}
     wanted |= {("Wgmma", packing) for packing in packing_names() if architecture == "sm_90a"}

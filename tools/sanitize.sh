@@ -13,7 +13,9 @@ export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 
 for tool in "$@"; do
   # initcheck must also see what torch's kernels write.
-  filter=(--kernel-name kns=moesaic)
-  [[ $tool == initcheck ]] && filter=()
-  compute-sanitizer --tool "$tool" "${filter[@]}" --error-exitcode 1 --print-limit 10 python -m pytest -q -m sanitized
+  options=(--kernel-name kns=moesaic)
+  [[ $tool == initcheck ]] && options=()
+  # By itself, synccheck keeps track of too few of a block's barriers.
+  [[ $tool == synccheck ]] && options+=(--num-cuda-barriers 64)
+  compute-sanitizer --tool "$tool" "${options[@]}" --error-exitcode 1 --print-limit 10 python -m pytest -q -m sanitized
 done

@@ -8,9 +8,7 @@
 #include "api/block_call.h"
 #include "api/bound_layer.h"
 #include "api/checked_router.h"
-#include "common/build_info.h"
 #include "common/message.h"
-#include "cuda/layer.h"
 #include "plan/block_plan.h"
 
 namespace moesaic {
@@ -56,9 +54,6 @@ MoeBlock::MoeBlock(const Router& router, const RoutedExperts& experts,
                         ": a row for each of the layer's experts");
   }
   if (shared_) check_shared(*shared_, *shared_->layer.layer_, layer);
-  if constexpr (build::kWithCuda) {
-    if (layer.device().type == DeviceType::kCuda) gpu::prepare_routing(layer.device().index);
-  }
 }
 
 BlockPlan MoeBlock::plan(int64_t num_tokens, bool has_logits) const {

@@ -104,7 +104,13 @@ void run_block(const BlockParts& parts, const BlockInputs& inputs, const BlockOu
   if (!launches.why_shared_are_apart.empty()) {
     const StridedMatrix results{scratch(launches.workspace.shared_results), launches.shared_row_bytes / 2, 1,
                                 DType::kBf16};
-    run_shared_apart(parts, call, results, stream);
+    LayerCall shared_call = call;
+    if (launches.shared_blocks > 0) {
+      shared_call.workspace = static_cast<std::byte*>(scratch(launches.workspace.shared_beside));
+      shared_call.beside = Beside::kNextLaunch, shared_call.num_blocks = launches.shared_blocks;
+      call.beside = Beside::kLaunchBefore, call.num_blocks = launches.routed_blocks;
+    }
+    run_shared_apart(parts, shared_call, results, stream);
     call.shared_results = results;
   } else if (parts.shared) {
     call.shared_packed = static_cast<const std::byte*>(parts.shared->packed.data),

@@ -5,6 +5,7 @@
 #include "api/trusted_engine.h"
 #include "common/build_info.h"
 #include "cpu/layer.h"
+#include "cuda/gemv.h"
 #include "cuda/known_answers.h"
 #include "cuda/layer.h"
 #include "plan/launch_plan.h"
@@ -33,21 +34,17 @@ CheckedCall BoundLayer::start_call(const TensorView& x, const QuantizedView& qua
 }
 
 void BoundLayer::run(CheckedCall& call, const TensorView& packed, const TensorView& out,
-                     const TensorView& workspace, [[maybe_unused]] Stream stream) const {
+                     const TensorView& workspace, Stream stream) const {
   call.add_packed(packed);
   call.add_out(out, spec_.dtype);
   const Batch batch = call.batch();
   if (batch.num_tokens == 0) return;
 
-  if (device_.type == DeviceType::kCpu) {
-    call.add_workspace(workspace, cpu::plan(spec_, batch, device_spec_).workspace_bytes);
-    cpu::run_layer(spec_, call.call());
-  } else if constexpr (build::kWithCuda) {
-    const LaunchPlan launch =
-        plan_launch(spec_, batch, device_spec_, options_, traits_of(call.call(), spec_));
-    call.add_workspace(workspace, launch.workspace.bytes);
-    gpu::run_layer(spec_, launch, call.call(), device_.index, stream);
-  }
+  const bool is_cpu = device_.type == DeviceType::kCpu;
+  const auto num_blocks = static_cast<int>(options_.max_sms.value_or(device_spec_.num_sms));
+  call.add_workspace(workspace, is_cpu ? cpu::plan(spec_, batch, device_spec_).workspace_bytes
+                                       : workspace_bytes(spec_, batch, num_blocks));
+  launch(spec_, call.call(), stream);
 }
 
 void BoundLayer::launch(const LayerSpec& spec, const LayerCall& call, [[maybe_unused]] Stream stream,
@@ -55,8 +52,12 @@ void BoundLayer::launch(const LayerSpec& spec, const LayerCall& call, [[maybe_un
   if (device_.type == DeviceType::kCpu) {
     cpu::run_layer(spec, call);
   } else if constexpr (build::kWithCuda) {
-    const LaunchPlan plan =
-        plan_launch(spec, {call.num_tokens, call.top_k}, device_spec_, options_, traits_of(call, spec));
+    const Batch batch{call.num_tokens, call.top_k};
+    const int num_logits =
+        router != nullptr ? router->product.num_experts + (router->product.has_gate() ? 1 : 0) : 0;
+    if (const auto gemv = plan_gemv(spec, batch, device_spec_, options_, call.num_blocks, num_logits))
+      return gpu::run_gemv(spec, *gemv, call, device_.index, stream, router);
+    const LaunchPlan plan = plan_launch(spec, batch, device_spec_, options_, traits_of(call, spec));
     gpu::run_layer(spec, plan, call, device_.index, stream, nullptr, router);
   }
 }

@@ -60,6 +60,10 @@ inline bool is_in_vectors(const StridedMatrix& matrix, int width) {
 
 constexpr int kWorkspaceAlignment = 256;
 
+// Two launches of a block may run side by side, on different SMs: the shared experts', and then the routed
+// ones', whose sum alone waits for the first.
+enum class Beside : uint8_t { kNothing, kNextLaunch, kLaunchBefore };
+
 struct LayerCall {
   const std::byte* packed = nullptr;  // [E][ExpertLayout::expert_bytes], aligned to 16 bytes or more.
   // If the layout borrows_matrix(): [N, K], its column stride 1, and its rows aligned to 16 bytes.
@@ -88,11 +92,21 @@ struct LayerCall {
   // Or else their results may be given, as BF16 rows on 16 bytes. The weights then have a last column for
   // them.
   StridedMatrix shared_results{};
+  Beside beside = Beside::kNothing;
+  int num_blocks = 0;  // If it is to have fewer than its layer may.
 
   StridedMatrix out{};             // For experts it may be the very same view as x. It overlaps nothing else.
   std::byte* workspace = nullptr;  // Holds anything. Aligned to kWorkspaceAlignment.
 
   [[nodiscard]] constexpr bool has_quantized_tokens() const { return x_scales.data != nullptr; }
+  [[nodiscard]] constexpr bool is_shared(int expert_idx) const { return expert_idx < num_shared; }
+  // Within its own tensor.
+  [[nodiscard]] constexpr int row_of(int expert_idx) const {
+    return expert_idx - (is_shared(expert_idx) ? 0 : num_shared);
+  }
+  [[nodiscard]] constexpr const std::byte* expert(int expert_idx, const ExpertLayout& layout) const {
+    return (is_shared(expert_idx) ? shared_packed : packed) + row_of(expert_idx) * layout.expert_bytes;
+  }
 };
 
 }  // namespace moesaic

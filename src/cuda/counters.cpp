@@ -19,6 +19,7 @@ constexpr size_t kRefillBytes = size_t{512} << 10;
 struct Owner {
   unsigned long long capture_id = 0;  // Zero outside a capture.
   unsigned long long stream_id = 0;
+  bool is_second = false;  // Two launches of a stream may run side by side.
   auto operator<=>(const Owner&) const = default;
 };
 
@@ -34,12 +35,12 @@ class Pool {
 
   // Graphs have their own, since their launches cannot be counted. Neither is ever destroyed, since a graph
   // may die after main() has returned.
-  static Pool& of(int device_idx, bool is_for_graphs, bool with_logits) {
+  static Pool& of(int device_idx, bool is_for_graphs, bool with_published) {
     static std::mutex mutex;
     static auto* const pools = new std::map<std::tuple<int, bool, bool>, Pool>;
     const std::scoped_lock lock(mutex);
-    const size_t set_bytes = sizeof(Counters) + (with_logits ? sizeof(PublishedLogits) : 0);
-    return pools->try_emplace({device_idx, is_for_graphs, with_logits}, set_bytes).first->second;
+    const size_t set_bytes = sizeof(Counters) + (with_published ? sizeof(Published) : 0);
+    return pools->try_emplace({device_idx, is_for_graphs, with_published}, set_bytes).first->second;
   }
 
   void reserve() {
@@ -125,12 +126,13 @@ void take_back_with(cudaGraph_t graph, Pool& pool, const Owner& owner) {
 
 }  // namespace
 
-void reserve_counters(int device_idx, bool with_logits) {
-  for (const bool is_for_graphs : {false, true}) Pool::of(device_idx, is_for_graphs, with_logits).reserve();
+void reserve_counters(int device_idx, bool with_published) {
+  for (const bool is_for_graphs : {false, true})
+    Pool::of(device_idx, is_for_graphs, with_published).reserve();
 }
 
-Counters* counters_for(int device_idx, cudaStream_t stream, bool with_logits) {
-  Owner owner;
+Counters* counters_for(int device_idx, cudaStream_t stream, bool with_published, Beside beside) {
+  Owner owner{.is_second = beside == Beside::kNextLaunch};
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   unsigned long long capture_id = 0;
   cudaGraph_t graph = nullptr;
@@ -144,7 +146,7 @@ Counters* counters_for(int device_idx, cudaStream_t stream, bool with_logits) {
     check(cudaStreamGetId(stream, &owner.stream_id), "identify a stream");
   }
 
-  Pool& pool = Pool::of(device_idx, is_capturing, with_logits);
+  Pool& pool = Pool::of(device_idx, is_capturing, with_published);
   Pool::Loan loan = pool.lend(owner);
   for (; loan.counters == nullptr; loan = pool.lend(owner)) pool.reserve();
   if (is_capturing && loan.is_new) take_back_with(graph, pool, owner);

@@ -22,19 +22,27 @@ struct Counters {
   alignas(128) std::array<int, kMaxBlockSortPairs> row_tiles;
 };
 
-// A launch that routes for itself has these after its counters, and leaves them zero too. They are keys, none
-// of which is zero, so each is its own flag.
-struct alignas(128) PublishedLogits {
-  std::array<uint32_t, kMaxRoutedTokens> gates;
-  std::array<uint32_t, kMaxRoutedLogits> keys;  // Each token's are padded to whole quads for a warp.
+// What blocks hand each other without a counter. No value is stored as zero, so each is its own flag. A
+// launch that needs these has them after its counters, and leaves them zero too.
+struct alignas(128) Published {
+  std::array<uint32_t, kMaxRoutedTokens> gates;  // As keys, like the logits.
+  union {
+    std::array<uint32_t, kMaxRoutedLogits> logits;  // Each token's are padded to whole quads for a warp.
+    struct {
+      std::array<uint32_t, kMaxExperts> logits;
+      std::array<uint32_t, kMaxGemvActivations> activations;  // FP32.
+    } one_token;
+  };
 };
 
+inline Published* published_after(Counters* counters) { return reinterpret_cast<Published*>(counters + 1); }
+
 // Sets aside counters on the current device, unless some are spare.
-void reserve_counters(int device_idx, bool with_logits);
+void reserve_counters(int device_idx, bool with_published);
 
 // Counters that no launch running at the same time as this stream's can have. Each stream has its own,
 // and so has each stream of each capture, since a graph may be replayed anywhere. A graph's go back
 // to the pool when it is destroyed, and an idle stream's when the pool runs out. Each call is for one launch.
-Counters* counters_for(int device_idx, cudaStream_t stream, bool with_logits);
+Counters* counters_for(int device_idx, cudaStream_t stream, bool with_published, Beside beside);
 
 }  // namespace moesaic::gpu

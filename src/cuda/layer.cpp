@@ -6,6 +6,7 @@
 
 #include "common/integers.h"
 #include "cuda/counters.h"
+#include "cuda/gemv.h"
 #include "cuda/launch.h"
 #include "cuda/layer/params.h"
 #include "cuda/runtime.h"
@@ -104,29 +105,6 @@ GemmOutput fc2_output(const LayerParams& params) {
           .is_batch = true};
 }
 
-CUtensorMap weight_map(const LayerParams& params, int gemm_idx, const std::byte* packed, int num_experts) {
-  const ExpertLayout& layout = params.spec.layout;
-  const GemmLayout& gemm = params.gemms[gemm_idx].layout;
-  if (!layout.atom.is_row_major) {
-    const auto [strips, atoms] = params.plan.weight_boxes[gemm_idx];
-    const int strip_bytes = gemm.num_atoms * layout.atom.bytes;
-    if (strips == 0) return {};
-    return strips_tensor_map({packed + gemm.atoms_offset, num_experts, gemm.num_strips, strip_bytes,
-                              layout.expert_bytes, strip_bytes},
-                             strips, atoms * layout.atom.bytes);
-  }
-  const int box_rows = rules_of(params).strip_multiple * kStripRows;
-  if (layout.borrows_matrix()) {
-    const StridedMatrix& matrix = params.call.matrix;
-    const int64_t row_bytes = round_up<int64_t>(2 * (gemm.num_rows > 1 ? matrix.row_stride : gemm.k), 16);
-    return swizzled_tensor_map({matrix.data, 1, gemm.num_rows, gemm.k, row_bytes * gemm.num_rows, row_bytes},
-                               box_rows);
-  }
-  return swizzled_tensor_map(
-      {packed + gemm.atoms_offset, num_experts, gemm.num_rows, gemm.k, layout.expert_bytes, gemm.row_bytes},
-      box_rows);
-}
-
 void describe_tokens(LayerParams& params, int gemm_idx) {
   GemmInput& input = params.gemms[gemm_idx].input;
   if (!params.plan.copies_tokens_in_bulk || input.is_by_token) return;
@@ -168,9 +146,9 @@ LayerParams params_for(const LayerSpec& spec, const LaunchPlan& plan, const Laye
                      fc2_output(params)};
   for (int gemm_idx = 0; gemm_idx < (layout.is_linear() ? 1 : 2); ++gemm_idx) {
     describe_tokens(params, gemm_idx);
-    auto& [shared_map, map] = params.weight_maps[gemm_idx];
-    if (call.num_shared > 0) shared_map = weight_map(params, gemm_idx, call.shared_packed, call.num_shared);
-    map = weight_map(params, gemm_idx, call.packed, layout.num_experts - call.num_shared);
+    const WeightBox box = layout.atom.is_row_major ? WeightBox{rules_of(params).strip_multiple, 1}
+                                                   : plan.weight_boxes[gemm_idx];
+    params.weight_maps[gemm_idx] = weight_maps(call, layout, params.gemms[gemm_idx].layout, box);
   }
   return params;
 }
@@ -187,12 +165,9 @@ void prepare_layer(const LayerSpec& spec, const DeviceSpec& gpu, int device_idx)
                                cudaFuncAttributeMaxDynamicSharedMemorySize, gpu.shared_bytes),
           "load the layer kernel (was moesaic built for this GPU?)");
   }
-  reserve_counters(device_idx, /*with_logits=*/false);
-}
-
-void prepare_routing(int device_idx) {
-  const DeviceGuard guard(device_idx);
-  reserve_counters(device_idx, /*with_logits=*/true);
+  prepare_gemv(spec.layout, gpu);
+  reserve_counters(device_idx, /*with_published=*/false);
+  if (!spec.layout.is_linear()) reserve_counters(device_idx, /*with_published=*/true);
 }
 
 void run_layer(const LayerSpec& spec, const LaunchPlan& plan, const LayerCall& call, int device_idx,
@@ -204,12 +179,18 @@ void run_layer(const LayerSpec& spec, const LaunchPlan& plan, const LayerCall& c
     params.exchange = *exchange, params.own = own_batch(call, *exchange, spec.layout.hidden);
   const bool has_waits = !spec.layout.is_linear() || plan.quantizes_input || plan.k_parts > 1;
   if (has_waits || !plan.deals_tasks) {
-    params.counters = counters_for(device_idx, static_cast<cudaStream_t>(stream), router != nullptr);
-    if (router != nullptr)
-      params.router = *router, params.logits = reinterpret_cast<PublishedLogits*>(params.counters + 1);
+    params.counters =
+        counters_for(device_idx, static_cast<cudaStream_t>(stream), router != nullptr, call.beside);
+    if (router != nullptr) params.router = *router, params.published = published_after(params.counters);
     params.row_tile_counters = plan.sorting == Sorting::kByTasks
                                    ? params.workspace<int>(plan.workspace.row_tile_counters)
                                    : params.counters->row_tiles.data();
+  }
+  if (spec.layout
+          .borrows_matrix()) {  // Packed strips are asked for by their tile, which knows their first atoms.
+    params.prefetches = prefetches_of_linear(call, spec.layout, plan.prefetch_bytes, plan.num_blocks);
+  } else if (plan.sorting == Sorting::kInEveryBlock) {
+    params.prefetches = prefetches_of_block(call, spec.layout, params.router.product, plan.num_blocks);
   }
   std::array<void*, 1> arguments{&params};
   // A barrier of ranks waits for all of this one's blocks.

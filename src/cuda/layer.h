@@ -12,9 +12,6 @@ namespace moesaic::gpu {
 // for the device.
 void prepare_layer(const LayerSpec& spec, const DeviceSpec& gpu, int device_idx);
 
-// Sets aside what a launch needs to route for itself.
-void prepare_routing(int device_idx);
-
 // One launch, and nothing else on the stream.
 void run_layer(const LayerSpec& spec, const LaunchPlan& plan, const LayerCall& call, int device_idx,
                Stream stream, const ExchangeSpec* exchange = nullptr,

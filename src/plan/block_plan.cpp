@@ -69,7 +69,28 @@ LogitTile choose_logit_tile(const BlockSpec& block, int num_tokens, int num_bloc
     const int experts = ceil_div(block.num_ids, expert_tiles);
     if (experts <= kOctetTokens && experts + tokens < best.experts + best.tokens) best = {experts, tokens};
   }
+  best.across = ceil_div(block.num_ids, best.experts) + (block.has_gate ? 1 : 0);
+  best.count = best.across * ceil_div(num_tokens, best.tokens);
   return best;
+}
+
+// A small batch's launches are mostly latency, so two at once take little longer than one. Each gets SMs by
+// its bytes.
+void share_out_blocks(const BlockSpec& block, int num_blocks, const DeviceSpec& gpu,
+                      const PlanOptions& options, BlockLaunches& launches) {
+  constexpr int kLeastBlocks = 16;
+  if (num_blocks < 2 * kLeastBlocks) return;
+  const ExpertLayout &shared = block.shared->layout, &routed = block.experts.layout;
+  const int64_t shared_bytes = shared.num_experts * shared.expert_bytes;
+  const int64_t routed_bytes = std::min<int64_t>(launches.batch.num_tokens * block.top_k, block.num_ids) *
+                               routed.expert_bytes * routed.num_experts / block.num_ids;
+  launches.shared_blocks =
+      std::clamp(static_cast<int>(num_blocks * shared_bytes / (shared_bytes + 2 * routed_bytes)),
+                 kLeastBlocks, num_blocks / 2);
+  // Where tasks are claimed, further blocks can join in once the shared experts are done.
+  const bool deals_tasks =
+      launches.batch.num_tokens == 1 || plan_launch(launches.spec, launches.batch, gpu, options).deals_tasks;
+  launches.routed_blocks = num_blocks - (deals_tasks ? launches.shared_blocks : 0);
 }
 
 LayerSpec with_shared_experts(LayerSpec spec, int num_shared) {
@@ -113,6 +134,11 @@ BlockWorkspace lay_out(const BlockSpec& block, int64_t num_tokens, int shared_ro
   workspace.slot_experts = take((block.top_k + num_shared) * kWordBytes);
   workspace.slot_weights = take((block.top_k + num_shared) * kWordBytes);
   workspace.shared_results = take(may_be_apart ? shared_row_bytes : 0);
+  workspace.shared_beside = workspace.bytes;
+  if (may_be_apart && device.type != DeviceType::kCpu) {
+    const Batch small{std::min<int64_t>(num_tokens, kMaxRoutedTokens), num_shared};
+    workspace.bytes += round_up(bytes_of_layer(*block.shared, small, shared_options), kWorkspaceAlignment);
+  }
   workspace.layers = workspace.bytes;
   workspace.bytes += layer_bytes;
   return workspace;
@@ -142,7 +168,10 @@ BlockLaunches plan_block(const BlockSpec& block, int64_t num_tokens, const Devic
   if (!is_cpu) launches.why_router_is_apart = why_router_is_apart(block, launches, device, options);
   if (launches.routes_inside()) {
     const auto num_blocks = static_cast<int>(options.max_sms.value_or(device.num_sms));
-    launches.logit_tile = choose_logit_tile(block, static_cast<int>(num_tokens), num_blocks);
+    if (!launches.why_shared_are_apart.empty())
+      share_out_blocks(block, num_blocks, device, options, launches);
+    launches.logit_tile =
+        choose_logit_tile(block, static_cast<int>(num_tokens), num_blocks - launches.shared_blocks);
   }
   launches.workspace = lay_out(block, num_tokens, launches.shared_row_bytes, device, options, shared_options);
   return launches;

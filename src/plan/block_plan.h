@@ -14,12 +14,17 @@ namespace moesaic {
 // The most that a launch routes for itself.
 constexpr int kMaxRoutedTokens = 16, kMaxRoutedSlots = 256, kMaxRoutedLogits = 8192;
 
+// The most that the slots of one token publish (gemv_plan.h).
+constexpr int kMaxGemvActivations = 15 * 1024;
+
 // A logit is the sum of this many parts of K, in order, wherever it is computed.
 constexpr int kLogitParts = 16;
 
-// What one block multiplies at a time, if the launch routes for itself. Each side is at most an octet.
+// How the logits are shared out, if the launch routes for itself. For each run of tokens there are the
+// experts' tiles, and then the gate's if there is one.
 struct LogitTile {
-  int experts = 0, tokens = 0;
+  int experts = 0, tokens = 0;  // Each is at most an octet.
+  int across = 0, count = 0;    // The tiles of a run of tokens, and of all.
 };
 
 struct BlockSpec {
@@ -34,7 +39,8 @@ struct BlockSpec {
 // Offsets into the workspace.
 struct BlockWorkspace {
   int64_t logits = 0, gate_logits = 0, slot_experts = 0, slot_weights = 0, shared_results = 0;
-  int64_t layers = 0;  // Each layer's launch has it in turn.
+  int64_t shared_beside = 0;  // For the shared experts' launch, if it runs beside the other.
+  int64_t layers = 0;         // Otherwise each has this in turn.
   int64_t bytes = 0;
 };
 
@@ -45,6 +51,7 @@ struct BlockLaunches {
   Batch batch;
   int num_shared_inside = 0;
   int slots_width = 0;
+  int shared_blocks = 0, routed_blocks = 0;  // Unless they are zero, the two launches run side by side.
   LogitTile logit_tile{};
   int shared_row_bytes = 0;
   BlockWorkspace workspace{};

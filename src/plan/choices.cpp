@@ -22,18 +22,18 @@ bool has_few_strips(const ExpertLayout& layout, int64_t num_tokens, int num_bloc
   return ceil_div(num_tokens, kNarrowTokens) * layout.fc1.num_strips <= 2 * num_blocks;
 }
 
-int64_t expert_weight_bytes(const ExpertLayout& layout) {
-  const int64_t num_atoms = int64_t{layout.fc1.num_strips} * layout.fc1.num_atoms +
-                            int64_t{layout.fc2.num_strips} * layout.fc2.num_atoms;
-  return num_atoms * layout.atom.bytes;
-}
-
 // The most that a launch reads.
 int64_t weight_bytes(const Work& work) {
   return std::min(work.num_pairs, work.spec.layout.num_experts) * expert_weight_bytes(work.spec.layout);
 }
 
 }  // namespace
+
+int64_t expert_weight_bytes(const ExpertLayout& layout) {
+  const int64_t num_atoms = int64_t{layout.fc1.num_strips} * layout.fc1.num_atoms +
+                            int64_t{layout.fc2.num_strips} * layout.fc2.num_atoms;
+  return num_atoms * layout.atom.bytes;
+}
 
 TileSize Work::typical_fc1_tile(const LaunchPlan& plan) const {
   const GemmLayout& gemm = spec.layout.fc1;
@@ -238,8 +238,6 @@ int choose_prefetch_bytes(const Work& work, const LaunchPlan& plan) {
       !layout.is_linear() || work.spec.input_format != InputFormat::kNone || layout.borrows_matrix();
   const int64_t idle_bytes = kPrefetchBytes * (starts_slowly ? 2 : 1),
                 all_bytes = expert_weight_bytes(layout);
-  if (layout.borrows_matrix() && all_bytes <= idle_bytes)
-    return 0;  // Asking row by row would only delay its copies.
   const int num_fetchers =
       layout.is_linear()
           ? std::min(work.num_blocks, plan.k_parts * layout.fc1.num_strips / work.rules.strip_multiple)

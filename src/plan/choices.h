@@ -11,6 +11,9 @@
 
 namespace moesaic {
 
+// Of one expert, or of a linear layer.
+int64_t expert_weight_bytes(const ExpertLayout& layout);
+
 Engine choose_engine(const ExpertLayout& layout, Batch batch, const DeviceSpec& gpu);
 
 // A batch, and what it runs on.

@@ -14,14 +14,6 @@
 namespace moesaic {
 namespace {
 
-PlanHints hints_for(Batch batch, const PlanOptions& options) {
-  const auto found = std::ranges::find_if(options.hints, [&](const PlanHints& hints) {
-    return hints.top_k == batch.top_k && hints.min_tokens <= batch.num_tokens &&
-           batch.num_tokens <= hints.max_tokens;
-  });
-  return found == options.hints.end() ? PlanHints{} : *found;
-}
-
 // On Hopper, mma and wgmma give the same sums of 16-bit operands, but mma only emulates FP8 ones. wgmma_wide
 // gives wgmma's, and adds a bias with one more rounding.
 Engine invariant_engine(const ExpertLayout& layout, Engine wanted, const DeviceSpec& gpu) {
@@ -168,6 +160,14 @@ void plan_items(const Work& work, bool is_expert_parallel, LaunchPlan& plan) {
 
 }  // namespace
 
+PlanHints hints_for(Batch batch, const PlanOptions& options) {
+  const auto found = std::ranges::find_if(options.hints, [&](const PlanHints& hints) {
+    return hints.top_k == batch.top_k && hints.min_tokens <= batch.num_tokens &&
+           batch.num_tokens <= hints.max_tokens;
+  });
+  return found == options.hints.end() ? PlanHints{} : *found;
+}
+
 CallTraits traits_of(const LayerCall& call, const LayerSpec& spec) {
   return {.has_tokens_in_vectors = is_in_vectors(call.x, spec.layout.hidden),
           .has_separate_rows = call.x.row_stride >= spec.layout.hidden,
@@ -175,7 +175,8 @@ CallTraits traits_of(const LayerCall& call, const LayerSpec& spec) {
           // It is cleared before x has been read.
           .can_add_to_out = is_in_vectors(call.out, spec.layout.output_columns()) &&
                             call.out.data != call.x.data && call.topk_weights.data != nullptr &&
-                            call.shared_results.data == nullptr};
+                            call.shared_results.data == nullptr,
+          .num_blocks = call.num_blocks};
 }
 
 LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu, const PlanOptions& options,
@@ -187,7 +188,8 @@ LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu
   LaunchPlan plan{};
   plan.engine = engine_for(layout, batch, gpu, options, hints.engine);
   plan.is_batch_invariant = options.batch_invariant;
-  plan.num_blocks = static_cast<int>(options.max_sms.value_or(gpu.num_sms));
+  plan.num_blocks =
+      call.num_blocks > 0 ? call.num_blocks : static_cast<int>(options.max_sms.value_or(gpu.num_sms));
   plan.quantizes_each_row =
       quantizes_each_row(spec) && !call.has_quantized_tokens;  // Those have one rounding.
 
@@ -212,9 +214,6 @@ LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu
   const bool is_operand = spec.input_format == InputFormat::kNone && call.has_tokens_in_vectors &&
                           (spec.dtype == DType::kFp16) == (work.rules.operand == Operand::kFp16);
   plan.quantizes_input = !plan.rounds_in_tiles && !is_operand;
-  if (plan.sorting == Sorting::kInEveryBlock && num_tokens == 1 &&
-      !(plan.quantizes_input && plan.quantizes_each_row))
-    plan.sorting = Sorting::kOneToken;
   plan.deals_tasks = is_small && hints.deals_tasks.value_or(chooses_to_deal(work, plan));
   plan.row_tile_tokens =
       plan.rounds_in_tiles

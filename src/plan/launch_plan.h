@@ -35,8 +35,8 @@ constexpr int stage_bytes_for(int num_stages, int ring_bytes) {
   return ring_bytes / num_stages / kStageAlignment * kStageAlignment;
 }
 
-// Who sorts the pairs by expert. One token's need no sorting: each is a row tile.
-enum class Sorting : uint8_t { kNone, kOneToken, kInEveryBlock, kByTasks };
+// Who sorts the pairs by expert.
+enum class Sorting : uint8_t { kNone, kInEveryBlock, kByTasks };
 
 // The items that each task makes of one row. An item is one segment or more.
 struct RowItems {
@@ -85,10 +85,7 @@ struct LaunchPlan {
   WorkspaceLayout workspace;
 
   // FC1's tiles put sentinels in the partial rows, and sums wait for FC2 to replace those, not for its count.
-  [[nodiscard]] constexpr bool polls_partials() const { return has_routes_in_block(); }
-  [[nodiscard]] constexpr bool has_routes_in_block() const {
-    return sorting == Sorting::kOneToken || sorting == Sorting::kInEveryBlock;
-  }
+  [[nodiscard]] constexpr bool polls_partials() const { return sorting == Sorting::kInEveryBlock; }
   [[nodiscard]] constexpr int shared_bytes() const { return ring_offset + num_stages * stage_bytes; }
 };
 
@@ -98,9 +95,13 @@ struct CallTraits {
   bool has_separate_rows = true;  // No token overlaps the next.
   bool has_quantized_tokens = false;
   bool can_add_to_out = true;
+  int num_blocks = 0;  // As LayerCall's.
   // Under expert parallelism, a plan suits this rank's batch, but holds for any number of tokens up to this.
   std::optional<int64_t> most_arrivals{};
 };
+
+// They are empty if there are none for the batch.
+PlanHints hints_for(Batch batch, const PlanOptions& options);
 
 CallTraits traits_of(const LayerCall& call, const LayerSpec& spec);
 

@@ -14,6 +14,7 @@
 #include "cpu/layer.h"
 #include "format/block_scale.h"
 #include "plan/devices.h"
+#include "plan/gemv_plan.h"
 #include "plan/launch_plan.h"
 #include "plan/problem.h"
 
@@ -228,7 +229,11 @@ Plan plan(const LayerSpec& spec, Batch batch, const DeviceSpec& device, const Pl
   Plan result = device.type == DeviceType::kCpu
                     ? cpu::plan(spec, planned, device)
                     : summarize(plan_launch(spec, planned, device, options), spec, planned);
-  result.workspace_bytes = batch.num_tokens == 0 ? 0 : with_alignment_slack(result.workspace_bytes);
+  const int64_t workspace_bytes = batch.num_tokens == 0 ? 0 : with_alignment_slack(result.workspace_bytes);
+  if (const auto gemv =
+          device.type == DeviceType::kCpu ? std::nullopt : plan_gemv(spec, planned, device, options))
+    result = summarize(*gemv, spec);
+  result.workspace_bytes = workspace_bytes;
   return result;
 }
 

@@ -73,4 +73,10 @@ WorkspaceLayout lay_out_workspace(const LayerSpec& spec, Batch chunk, int num_bl
   return lay_out(spec, chunk, may_split ? num_blocks * tile_sums * kFloatBytes : 0);
 }
 
+int64_t workspace_bytes(const LayerSpec& spec, Batch batch, int num_blocks) {
+  return lay_out_workspace(
+             spec, {std::min(batch.num_tokens, max_chunk_tokens(spec, batch.top_k)), batch.top_k}, num_blocks)
+      .bytes;
+}
+
 }  // namespace moesaic

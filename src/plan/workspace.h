@@ -42,4 +42,7 @@ int64_t max_chunk_tokens(const LayerSpec& spec, int64_t top_k);
 // It does not shrink as `chunk` grows.
 WorkspaceLayout lay_out_workspace(const LayerSpec& spec, Batch chunk, int num_blocks);
 
+// For a whole batch, which may be several chunks.
+int64_t workspace_bytes(const LayerSpec& spec, Batch batch, int num_blocks);
+
 }  // namespace moesaic

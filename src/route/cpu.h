@@ -22,7 +22,7 @@ inline void run_on_cpu(const Call& call) {
 #pragma omp parallel for if (call.num_tokens >= kTokensWorthThreads)
   for (int token_idx = 0; token_idx < call.num_tokens; ++token_idx) {
     std::array<Quad, Scratch::quads_for(kMaxExperts)> memory;
-    TokenRouter<OneLane>(call, memory.data()).route(token_idx);
+    TokenRouter<OneLane>(call, {memory.data(), call.num_experts}).route(token_idx);
   }
 }
 

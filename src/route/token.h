@@ -32,24 +32,19 @@ struct Scorer {
 
 constexpr float kOpenGate = std::numeric_limits<float>::infinity();
 
-struct Token {
-  int idx;
-  float gate_logit;
-  bool is_padding;
-};
-
 template <class Lanes>
 class TokenRouter {
  public:
-  MOESAIC_ON_LANES TokenRouter(const Call& call, Quad* memory)
-      : call_(call), scratch_(memory, call.num_experts), num_quads_(num_quads(call.num_experts)) {}
+  MOESAIC_ON_LANES TokenRouter(const Call& call, Scratch scratch)
+      : call_(call), scratch_(scratch), num_quads_(num_quads(call.num_experts)) {}
 
   MOESAIC_ON_LANES void route(int token_idx) const {
+    const float gate = call_.gate_logits != nullptr ? call_.gate_logits[token_idx] : kOpenGate;
+    const bool is_padding = call_.slots.pads(token_idx);
     load_biases();
     load(call_.logits, call_.logits_offset(token_idx), scratch_.logits);
-    const float gate = call_.gate_logits != nullptr ? call_.gate_logits[token_idx] : kOpenGate;
-    finish({token_idx, gate, call_.slots.pads(token_idx)}, call_.slots.experts, call_.slots.weights,
-           /*tells_caller=*/true);
+    choose(token_idx, is_padding, call_.slots.experts);
+    weigh(token_idx, gate, call_.slots.weights, /*tells_caller=*/true);
   }
 
   // The same steps, for a caller that brings the logits.
@@ -59,36 +54,50 @@ class TokenRouter {
 
   [[nodiscard]] MOESAIC_ON_LANES Words logits() const { return scratch_.logits; }
 
-  MOESAIC_ON_LANES void finish(Token token, int32_t* slot_experts, float* slot_weights,
-                               bool tells_caller) const {
-    const Scorer scorer = make_scorer();
+  MOESAIC_ON_LANES void choose(int token_idx, bool is_padding, int32_t* slot_experts) const {
     // Where only the scores' order matters, the logits give that without the ties of rounding.
     const bool needs_merits = call_.has_bias() || call_.drops_groups();
-    if (needs_merits) add_scores_to_biases(scorer);
+    if (needs_merits) add_scores_to_biases();
     if (call_.drops_groups()) drop_groups();
     take_best<Lanes>(needs_merits ? scratch_.merits : scratch_.logits, num_quads_, call_.top_k,
                      scratch_.spare, scratch_.ids);
-
-    const float divisor = weigh(scorer);
     const Slots& slots = call_.slots;
-    MOESAIC_ROLLED
-    for (int slot = Lanes::idx(); slot < std::max(call_.top_k, slots.width); slot += Lanes::kCount) {
+    for_each_slot(slots.width, [&](int slot) {
+      const int expert_idx =
+          slot < call_.top_k ? slots.expert_of(static_cast<int>(scratch_.ids[slot])) : slot - call_.top_k;
+      slot_experts[int64_t{token_idx} * slots.width + slot] = is_padding ? -1 : expert_idx;
+    });
+  }
+
+  MOESAIC_ON_LANES void weigh(int token_idx, float gate_logit, float* slot_weights, bool tells_caller) const {
+    const Scorer scorer = make_scorer();
+    std::array<float, kMaxTopK / Lanes::kCount> scores{};
+    const auto score_of = [&](int slot) -> float& { return scores[scores.size() > 1 ? slot : 0]; };
+    float total = 0;
+    for_each_slot(call_.top_k, [&](int slot) {
+      total += score_of(slot) = scorer(value_of(scratch_.logits[scratch_.ids[slot]]));
+    });
+    const float divisor = call_.renormalize ? Lanes::sum(total) + kDivisorGuard : 1;
+    const int width = call_.slots.width;
+    for_each_slot(std::max(call_.top_k, width), [&](int slot) {
       const bool is_routed = slot < call_.top_k;
-      const int id = is_routed ? static_cast<int>(scratch_.ids[slot]) : 0;
-      const float weight = is_routed ? std::bit_cast<float>(scratch_.spare[slot]) / divisor * call_.scale
-                                     : Scorer{Scoring::kSigmoid}(token.gate_logit);
-      if (const int64_t place = int64_t{token.idx} * slots.width + slot; slot < slots.width) {
-        slot_experts[place] = token.is_padding ? -1 : is_routed ? slots.expert_of(id) : slot - call_.top_k;
-        slot_weights[place] = weight;
-      }
-      if (!is_routed || !tells_caller) continue;
-      const int64_t pair_idx = int64_t{token.idx} * call_.top_k + slot;
-      if (call_.topk_ids != nullptr) call_.topk_ids[pair_idx] = id;
+      const float weight =
+          is_routed ? score_of(slot) / divisor * call_.scale : Scorer{Scoring::kSigmoid}(gate_logit);
+      if (slot < width) slot_weights[int64_t{token_idx} * width + slot] = weight;
+      if (!is_routed || !tells_caller) return;
+      const int64_t pair_idx = int64_t{token_idx} * call_.top_k + slot;
+      if (call_.topk_ids != nullptr) call_.topk_ids[pair_idx] = static_cast<int32_t>(scratch_.ids[slot]);
       if (call_.topk_weights != nullptr) call_.topk_weights[pair_idx] = weight;
-    }
+    });
   }
 
  private:
+  template <class Visitor>
+  MOESAIC_ON_LANES static void for_each_slot(int num_slots, Visitor visit) {
+    MOESAIC_ROLLED
+    for (int slot = Lanes::idx(); slot < num_slots; slot += Lanes::kCount) visit(slot);
+  }
+
   template <class Visitor>
   MOESAIC_ON_LANES void for_each_quad(Visitor visit) const {
     MOESAIC_ROLLED
@@ -141,16 +150,24 @@ class TokenRouter {
     return scorer;
   }
 
-  MOESAIC_ON_LANES void add_scores_to_biases(const Scorer& scorer) const {
+  MOESAIC_ON_LANES void add_scores_to_biases() const {
+    const Scorer scorer = make_scorer();
+    const auto merit = [&](const Scorer& score, uint32_t logit, uint32_t bias) {
+      const uint32_t sum = key_of(score(value_of(logit)) + (call_.has_bias() ? value_of(bias) : 0));
+      return logit == kUnavailable ? kUnavailable : sum;
+    };
     for_each_quad([&](int quad_idx) {
-      Quad keys = scratch_.logits.quads[quad_idx];
-      const Quad biases =
-          call_.has_bias() ? scratch_.merits.quads[quad_idx] : Quad{{kZeroKey, kZeroKey, kZeroKey, kZeroKey}};
-      for (int i = 0; i < kQuadWords; ++i) {
-        const uint32_t merit = key_of(scorer(value_of(keys[i])) + value_of(biases[i]));
-        keys[i] = keys[i] == kUnavailable ? kUnavailable : merit;
+      const Quad& logits = scratch_.logits.quads[quad_idx];
+      Quad& merits = scratch_.merits.quads[quad_idx];
+      if (call_.scoring ==
+          Scoring::kSigmoid) {  // The usual one. With no branch between them, the four overlap.
+        Quad four = merits;
+        for (int i = 0; i < kQuadWords; ++i) four[i] = merit({Scoring::kSigmoid}, logits[i], four[i]);
+        merits = four;
+        return;
       }
-      scratch_.merits.quads[quad_idx] = keys;
+      MOESAIC_ROLLED
+      for (int i = 0; i < kQuadWords; ++i) merits[i] = merit(scorer, logits[i], merits[i]);
     });
   }
 
@@ -179,18 +196,6 @@ class TokenRouter {
         merits[group_idx * group_size + idx] = kUnavailable;
     }
     Lanes::sync();
-  }
-
-  // Leaves the chosen scores in the spare words, and returns what they are to be divided by.
-  [[nodiscard]] MOESAIC_ON_LANES float weigh(const Scorer& scorer) const {
-    float total = 0;
-    MOESAIC_ROLLED
-    for (int slot = Lanes::idx(); slot < call_.top_k; slot += Lanes::kCount) {
-      const float score = scorer(value_of(scratch_.logits[scratch_.ids[slot]]));
-      scratch_.spare[slot] = std::bit_cast<uint32_t>(score);
-      total += score;
-    }
-    return call_.renormalize ? Lanes::sum(total) + kDivisorGuard : 1;
   }
 
   const Call& call_;

@@ -233,11 +233,12 @@ TEST(BlockPlan, LogitTilesCoverEveryLogitInOneRound) {
         for (const int max_sms : {1, 7, static_cast<int>(gpu.num_sms)}) {
           const BlockLaunches launches = block.plan(num_tokens, gpu, {.max_sms = max_sms});
           if (!launches.routes_inside()) continue;
-          const auto [experts, tokens] = launches.logit_tile;
+          const auto [experts, tokens, across, count] = launches.logit_tile;
           ASSERT_TRUE(1 <= experts && experts <= kOctetTokens && 1 <= tokens && tokens <= kOctetTokens);
-          const int across = ceil_div(block.experts.layout.num_experts, experts) + (block.has_shared ? 1 : 0);
+          EXPECT_EQ(across, ceil_div(block.experts.layout.num_experts, experts) + (block.has_shared ? 1 : 0));
+          EXPECT_EQ(count, across * ceil_div(num_tokens, tokens));
           if (max_sms == gpu.num_sms) {
-            EXPECT_LE(across * ceil_div(num_tokens, tokens), max_sms) << name << ", " << num_tokens;
+            EXPECT_LE(count, max_sms) << name << ", " << num_tokens;
           }
         }
       }

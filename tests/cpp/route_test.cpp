@@ -97,7 +97,7 @@ void route_on_threads(const routing::Call& call) {
   for (int lane_idx = 0; lane_idx < ThreadLanes::kCount; ++lane_idx) {
     lanes.at(lane_idx) = std::jthread([&, lane_idx] {
       ThreadLanes::lane_idx = lane_idx;
-      routing::TokenRouter<ThreadLanes>(call, scratch.data()).route(0);
+      routing::TokenRouter<ThreadLanes>(call, {scratch.data(), call.num_experts}).route(0);
     });
   }
 }

@@ -52,8 +52,8 @@ template <TileRules kRules>
 void list_tasks(Chunk& chunk) {
   std::vector<ExpertRoutes> expert_of_row_tile;
   for (int expert_idx = 0; const int num_rows : chunk.expert_rows) {
-    const int most_rows = chunk.plan.sorting == Sorting::kOneToken ? 1 : chunk.plan.row_tile_tokens;
-    const Span row_tiles{static_cast<int>(expert_of_row_tile.size()), ceil_div(num_rows, most_rows)};
+    const Span row_tiles{static_cast<int>(expert_of_row_tile.size()),
+                         ceil_div(num_rows, chunk.plan.row_tile_tokens)};
     expert_of_row_tile.insert(expert_of_row_tile.end(), row_tiles.count,
                               {expert_idx++, {chunk.counted.num_rows, num_rows}, row_tiles});
     chunk.counted.num_rows += num_rows;
@@ -334,7 +334,7 @@ void expect_fits(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu) {
   ASSERT_GE(plan.num_stages, 2);
   ASSERT_LE(plan.workspace.bytes, kMaxWorkspaceBytes);
   ASSERT_LE(num_pairs, kMaxChunkPairs);
-  ASSERT_TRUE(plan.chunk_tokens == batch.num_tokens || !plan.has_routes_in_block());
+  ASSERT_TRUE(plan.chunk_tokens == batch.num_tokens || plan.sorting != Sorting::kInEveryBlock);
   ASSERT_TRUE(spec.layout.is_linear() ||
               plan.prefetch_bytes <= spec.layout.fc1.num_atoms * spec.layout.atom.bytes);
   ASSERT_LE((plan.quantizes_each_row ? num_pairs : plan.chunk_tokens) * plan.row_items.input,

@@ -8,7 +8,7 @@ import torch
 from blocks import BF16, FP8, NVFP4, block_case, for_each_route
 from cases import Backend, assert_same_bits
 from pairings import Size, for_pairings, for_tokens
-from streams import capture, kernels_of, run_at_once
+from streams import capture, kernels_of, replayer, run_at_once
 
 pytestmark = pytest.mark.gpu
 GPU = Backend(torch.device("cuda", 0), None)
@@ -79,3 +79,25 @@ def test_blocks_that_start_late_keep_the_logits_of_tokens_that_have_been_replace
     stream.synchronize()
     for x in tokens:
         assert_same_bits(x, expected)
+
+
+@for_tokens(1, 16)
+@pytest.mark.parametrize("in_a_graph", [False, True], ids=["eager", "graph"])
+@pytest.mark.parametrize("shared", [0.25, 64.0], ids=["short", "long"])
+def test_shared_experts_beside_the_routed_ones_see_new_tokens_and_are_waited_for(
+    shared, in_a_graph, num_tokens
+):
+    case = block_case(NVFP4, num_tokens, Size(256, 64), shared=shared, shared_pairing=BF16)
+    block, first = case.build(GPU), case.x.cuda()
+
+    def chain(between=lambda: None):
+        x = first
+        for _ in range(4):
+            x = block(x)
+            between()
+        return x
+
+    expected = chain(torch.cuda.synchronize)
+    assert expected.isfinite().all()
+    (outputs,) = run_at_once(replayer(chain) if in_a_graph else chain, repeats=10)
+    assert_same_bits(outputs, expected.expand_as(outputs))

@@ -67,10 +67,11 @@ PATHS = {
         with_one_slot_in(3, moe_case(NVFP4, 130, TINY, top_k=8))
     ),
     "two_chunks": lambda: with_one_slot_in(301, moe_case(Pairing("fp8_channel"), 2048, TINY, top_k=32)),
+    "linear_few_tokens": lambda: linear_case(Pairing("nvfp4"), 5, SMALL, biases=True),
     "linear_rounded_in_tiles": lambda: linear_case(Pairing("mxfp8", "mxfp8"), 8, SMALL),
     "linear_wide": lambda: linear_case(Pairing("mxfp4", "mxfp4"), 140, SMALL, biases=True),
     "linear_odd": lambda: linear_case(Pairing("fp16"), 9, Size(133, 35)),
-    "linear_split_k": lambda: linear_case(Pairing("fp8_channel", "fp8_channel"), 3, Size(16_384, 32)),
+    "linear_split_k": lambda: linear_case(Pairing("fp8_channel", "fp8_channel"), 9, Size(16_384, 32)),
 }
 
 

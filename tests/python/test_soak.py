@@ -147,7 +147,7 @@ def test_2000_calls_on_the_cpu():
 def test_100_000_calls_on_two_streams_beside_another_kernel():
     device, spread_case = torch.device("cuda", 0), whole_layer(Pairing("nvfp4"), SMALL)
     layers, local = (
-        shared_layers(device, (8, 9, 12, 33, 70, 200, 600)),
+        shared_layers(device, (1, 8, 9, 12, 33, 70, 200, 600)),
         spread_case.build(Backend(device, None)),
     )
     spread = [on_one_rank(local, spread_case) for _ in range(2)]

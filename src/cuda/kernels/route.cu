@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kWarpLanes) route_kernel(const __grid_constant
   extern __shared__ routing::Quad scratch[];
   ptx::wait_for_earlier_kernels();
   ptx::allow_next_kernel();
-  routing::TokenRouter<WarpLanes>(call, scratch).route(static_cast<int>(blockIdx.x));
+  routing::TokenRouter<WarpLanes>(call, {scratch, call.num_experts}).route(static_cast<int>(blockIdx.x));
 }
 
 }  // namespace

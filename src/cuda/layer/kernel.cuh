@@ -29,6 +29,7 @@
 #include "cuda/layer/tasks/sentinels.cuh"
 #include "cuda/layer/tasks/sort.cuh"
 #include "cuda/layer/tasks/sum.cuh"
+#include "cuda/prefetch.cuh"
 #include "cuda/ptx/launch.cuh"
 #include "format/packings.h"
 
@@ -38,13 +39,7 @@ template <class Weights, class Policy, BlockShape kShape>
 __device__ __forceinline__ void run_tasks(const LayerParams& params, SharedState<kShape>& shared) {
   constexpr Operand kOperand = kRulesOf<Weights, Policy>.operand;
   if constexpr (kShape.math_warps == kLogitParts) {
-    if (params.routes()) {
-      route_in_block(params, shared);
-      __syncwarp();
-      if (params.plan.sorting == Sorting::kOneToken) arrive_as_warp(shared.counted);
-      if (params.plan.sorting != Sorting::kOneToken && ptx::warp_idx() == 0)
-        prefetch_first_token(params, shared);
-    }
+    if (params.routes()) route_in_block(params, shared);
   }
   if (params.plan.sorting == Sorting::kInEveryBlock) {
     count_pairs<1>(params, shared, {0, params.call.num_tokens});
@@ -98,12 +93,17 @@ __global__ void __launch_bounds__(kShapeOf<Policy>.num_threads(), 1)
     constexpr BlockShape kShape = kShapeOf<Policy>;
     // Where ranks share a GPU, the next kernel's waiting blocks could take the SMs of a rank that this one
     // waits for.
-    if (!params.is_expert_parallel()) ptx::allow_next_kernel();
+    const Beside beside = params.call.beside;
+    if (!params.is_expert_parallel() && beside != Beside::kNextLaunch) ptx::allow_next_kernel();
+    prefetch_early(params.prefetches, kShape.num_threads() - 1 - ptx::thread_idx());
     SharedState<kShape>& shared = start_block<kShape>();
     if (params.is_expert_parallel() && !dispatch<Weights>(params, shared)) return;
     const int warp_idx = ptx::warp_idx();
     const bool is_loader = warp_idx >= kShape.math_warps && warp_idx != kShape.publisher_warp();
-    if (!is_loader || !starts_early(params)) ptx::wait_for_earlier_kernels();
+    if (beside != Beside::kLaunchBefore && (!is_loader || !starts_early(params)))
+      ptx::wait_for_earlier_kernels();
+    // The launch beside this one starts only now, and so need not wait for earlier kernels itself.
+    if (beside == Beside::kNextLaunch) ptx::allow_next_kernel();
     if (warp_idx < kShape.math_warps) {
       ptx::grow_registers_to<kShape.math_registers>();
       run_tasks<Weights, Policy>(params, shared);
@@ -113,7 +113,8 @@ __global__ void __launch_bounds__(kShapeOf<Policy>.num_threads(), 1)
       if (warp_idx == kShape.scheduler_warp()) {
         schedule_tasks<Weights, Policy>(params, shared);
       } else if (warp_idx == kShape.publisher_warp()) {
-        if (params.plan.has_routes_in_block() && !params.routes()) prefetch_first_token(params, shared);
+        if (params.plan.sorting == Sorting::kInEveryBlock && !params.routes())
+          prefetch_first_token(params, shared);
         publish_tasks(params, shared);
       } else {
         load_tokens<Weights, Policy>(params, shared);

@@ -9,6 +9,8 @@
 
 #include "common/call.h"
 #include "cuda/counters.h"
+#include "cuda/prefetch.h"
+#include "cuda/weight_maps.h"
 #include "format/layout.h"
 #include "plan/exchange.h"
 #include "plan/launch_plan.h"
@@ -77,16 +79,16 @@ struct LayerParams {
   int* row_tile_counters;
   bool is_out_in_vectors;             // Its rows can be written 16 bytes at a time.
   std::array<SourceRows, 2> sources;  // Of each GEMM's input, if that has to be made.
-  PublishedLogits* logits;            // Null unless the launch routes for itself.
+  Published* published;               // Null unless the launch routes for itself.
+  EarlyPrefetches prefetches;
   routing::InLaunch router;
-  std::array<std::array<CUtensorMap, 2>, 2>
-      weight_maps;  // Of each GEMM: the shared experts', and the others'.
+  std::array<WeightMaps, 2> weight_maps;  // Of each GEMM.
   ExchangeSpec exchange;
   OwnBatch own;
   std::array<CUtensorMap, 2> token_maps;
 
   [[nodiscard]] constexpr bool is_expert_parallel() const { return exchange.num_ranks > 0; }
-  [[nodiscard]] constexpr bool routes() const { return logits != nullptr; }
+  [[nodiscard]] constexpr bool routes() const { return published != nullptr; }
   static constexpr int gemm_idx(TaskKind kind) { return kind == TaskKind::kFc1 ? 0 : 1; }
   [[nodiscard]] constexpr const Gemm& gemm(TaskKind kind) const { return gemms[gemm_idx(kind)]; }
 
@@ -102,16 +104,10 @@ struct LayerParams {
     return workspace<RowTarget>(plan.workspace.partials.offset);
   }
   [[nodiscard]] constexpr const std::byte* expert(int expert_idx) const {
-    return (is_shared(expert_idx) ? call.shared_packed : call.packed) +
-           row_of(expert_idx) * spec.layout.expert_bytes;
-  }
-  [[nodiscard]] constexpr bool is_shared(int expert_idx) const { return expert_idx < call.num_shared; }
-  // Within its own tensor.
-  [[nodiscard]] constexpr int row_of(int expert_idx) const {
-    return expert_idx - (is_shared(expert_idx) ? 0 : call.num_shared);
+    return call.expert(expert_idx, spec.layout);
   }
   [[nodiscard]] constexpr const CUtensorMap& weight_map(const Task& tile) const {
-    return weight_maps[gemm_idx(tile.kind)][is_shared(tile.expert_idx) ? 0 : 1];
+    return weight_maps[gemm_idx(tile.kind)].of(call, tile.expert_idx);
   }
 };
 

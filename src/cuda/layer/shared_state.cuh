@@ -58,7 +58,7 @@ template <BlockShape kShape>
 struct SharedState {
   std::array<TaskSlot, kNumTaskSlots> slots;
   std::array<StageBarriers, kMaxStages> stages;
-  ptx::Barrier counted;                             // By the math warps, once they have routed and counted.
+  ptx::Barrier counted;                             // By the math warps, once they have filled the starts.
   std::array<ExpertStart, kMaxExperts + 1> starts;  // Of the current chunk.
   std::array<uint16_t, kMaxBlockSortPairs> token_of_row;  // These two, if the routes are in the block.
   union {
@@ -139,6 +139,19 @@ class Cursor {
 
  private:
   int state_ = 0;
+};
+
+// The weight loader's also knows whether the ring has been used.
+class WeightCursor : public Cursor {
+ public:
+  [[nodiscard]] __device__ bool has_lapped() const { return has_lapped_; }
+  __device__ void advance(int ring_size) {
+    Cursor::advance(ring_size);
+    has_lapped_ |= parity() != 0;
+  }
+
+ private:
+  bool has_lapped_ = false;
 };
 
 // One arrival for the warp, once all its lanes have got here.

@@ -77,4 +77,10 @@ __device__ inline void add_release(int* counter, int value) {
   asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
 }
 
+// The same in two steps, so that several additions can share one fence.
+__device__ inline void fence_release() { asm volatile("fence.release.gpu;" ::: "memory"); }
+__device__ inline void add_relaxed(int* counter, int value) {
+  asm volatile("red.relaxed.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
+}
+
 }  // namespace moesaic::ptx

@@ -77,14 +77,16 @@ __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Four words that other blocks may be writing with store_if(). Each comes whole.
-__device__ inline uint4 load_relaxed(const void* from) {
-  uint4 words;
-  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-               : "l"(from)
-               : "memory");
-  return words;
+// Four words that other blocks may be writing with store_if(). Each comes whole. If they are not wanted,
+// `words` stay as they are.
+__device__ inline void load_relaxed_if(bool is_wanted, const void* from, uint4& words) {
+  asm volatile(
+      "{ .reg .pred wanted;\n"
+      "  setp.ne.u32 wanted, %5, 0;\n"
+      "  @wanted ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+      : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
+      : "l"(from), "r"(uint32_t{is_wanted})
+      : "memory");
 }
 
 // One word or two, and otherwise a zero for the second. If they are not wanted, the first is all ones.

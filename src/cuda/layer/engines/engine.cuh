@@ -19,13 +19,14 @@ constexpr TileRules kRulesOf = tile_rules(Policy::kEngine, Weights::kPacking);
 // Each function is for one role, which passes its own place in the ring of stages. The scheduler also passes
 // what is to be done just before a tile's last stage is loaded.
 template <class Policy, class Weights>
-concept EnginePolicy = requires(const LayerParams& params, SharedState<kShapeOf<Policy>>& shared,
-                                const Task& tile, TaskSlot& slot, Cursor& ring, void (*before_last_stage)()) {
-  { Policy::kIsCompiled } -> std::convertible_to<bool>;  // For the architecture at hand.
-  Policy::template load_weights<Weights>(params, shared, tile, slot, ring, before_last_stage);
-  Policy::template load_tokens<Weights>(params, shared, slot, ring);
-  Policy::template run_tile<Weights>(params, shared, slot, ring);
-};
+concept EnginePolicy =
+    requires(const LayerParams& params, SharedState<kShapeOf<Policy>>& shared, const Task& tile,
+             TaskSlot& slot, Cursor& ring, WeightCursor& weight_ring, void (*before_last_stage)()) {
+      { Policy::kIsCompiled } -> std::convertible_to<bool>;  // For the architecture at hand.
+      Policy::template load_weights<Weights>(params, shared, tile, slot, weight_ring, before_last_stage);
+      Policy::template load_tokens<Weights>(params, shared, slot, ring);
+      Policy::template run_tile<Weights>(params, shared, slot, ring);
+    };
 
 // Of a tile that has yet to start. Its matrix's header comes with its first stage.
 template <BlockShape kShape>

@@ -41,6 +41,12 @@ __device__ StripLane strip_lane(const Task& tile) {
   return {warp_idx, strip_idx, lane, {rows.first, std::min(rows.count, tile.rows.count - rows.first)}};
 }
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
+constexpr bool kIsBlackwell = true;
+#else
+constexpr bool kIsBlackwell = false;
+#endif
+
 // The main loop is all that is compiled for each width.
 template <class Weights, class Loop, int kMinOctets, int kMaxOctets, int kBatchOctets, BlockShape kShape>
 __device__ void multiply_within(const LayerParams& params, SharedState<kShape>& shared, const TaskSlot& slot,
@@ -54,6 +60,10 @@ __device__ void multiply_within(const LayerParams& params, SharedState<kShape>& 
   const int lane = ptx::lane_idx(), num_strips = shape.strips;
   const int strip_offset =
       shape.weights_offset(kRules) + share.strip_idx * (kIsRowMajor ? 1 : shape.atoms) * kRules.atom_bytes;
+  // Read again from the task, this offset holds no register through the main loop. But where Blackwell
+  // decodes to FP8, it would spill the task's address for that.
+  constexpr bool kHoldsScalesOffset = kIsBlackwell && decodes_to_fp8(Weights::kPacking);
+  const int scales_offset = kHoldsScalesOffset ? ptx::uniform(shape.token_scales_offset(kRules)) : 0;
   std::array<float, kMaxOctets * kOctetSums> sums{};
   const auto for_each_stages_operands = [&]<int kOctets>(auto multiply) {
     // Without uniform(), the compiler keeps this flag in a register through all the tasks, and spills it.
@@ -63,9 +73,9 @@ __device__ void multiply_within(const LayerParams& params, SharedState<kShape>& 
     for_each_stage(params, shared, task, ring, [&](const std::byte* stage, Span atoms) {
       StageOperands<Weights> operands{
           .first_tokens = stage + share.token_rows.first * token_bytes(kOperand),
-          // Read again from the task, this offset holds no register through the main loop.
           .first_token_scales =
-              stage + task.stage.token_scales_offset(kRules) + share.token_rows.first * sizeof(float),
+              stage + (kHoldsScalesOffset ? scales_offset : task.stage.token_scales_offset(kRules)) +
+              share.token_rows.first * sizeof(float),
           .token_atom_bytes = shape.token_atom_bytes(kOperand),
           .scale_atom_bytes = shape.scale_atom_bytes(kOperand),
           .atom_scales =
@@ -136,7 +146,7 @@ struct StripEngine {
 
   template <class Weights, class Action>
   static __device__ void load_weights(const LayerParams& params, Shared& shared, const Task& tile,
-                                      TaskSlot& slot, Cursor& ring, Action before_last_stage) {
+                                      TaskSlot& slot, WeightCursor& ring, Action before_last_stage) {
     stream_weights<kRulesOf<Weights, Loop>>(params, shared, tile, slot, ring, before_last_stage);
   }
 

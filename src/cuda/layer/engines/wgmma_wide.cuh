@@ -28,7 +28,7 @@ struct WideEngine {
 
   template <class Weights, class Action>
   static __device__ void load_weights(const LayerParams& params, Shared& shared, const Task& tile,
-                                      TaskSlot& slot, Cursor& ring, Action before_last_stage) {
+                                      TaskSlot& slot, WeightCursor& ring, Action before_last_stage) {
     stream_weights<kRulesOf<Weights, WideEngine>>(params, shared, tile, slot, ring, before_last_stage);
   }
 

@@ -44,7 +44,7 @@ __device__ void round_results(const LayerParams& params, SharedState<kShape>& sh
     const float4 low = has_results ? from[0] : float4{}, high = has_results ? from[1] : float4{};
     LaneColumns values{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
     const float scale =
-        round_segment<kOperand>(input_format_of<Weights>(params), values, 0, slot.scales[1].input);
+        round_segment<kOperand>(input_format_of<Weights>(params.spec), values, 0, slot.scales[1].input);
     store_operand<Weights::kPacking>(to, row, column, has_row && is_in_row, values, scale);
   }
 }

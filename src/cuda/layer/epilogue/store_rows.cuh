@@ -194,8 +194,8 @@ __device__ __forceinline__ void store_rounded(const LayerParams& params, SharedS
   }
   const float2 amax = tile_amax(shared, room.count == kHalfStrips, runs);
   // Even lanes work out the first token's scale and odd ones the second's, since divisions do not overlap.
-  const BlockScale own =
-      block_scale(input_format_of<Fp8ForFp8>(params), lane % 2 == 0 ? amax.x : amax.y, slot.scales[1].input);
+  const BlockScale own = block_scale(input_format_of<Fp8ForFp8>(params.spec), lane % 2 == 0 ? amax.x : amax.y,
+                                     slot.scales[1].input);
   const float own_reciprocal =
       1 / own.unit;  // Where the unit itself is needed, it is stored, and the same for both.
 

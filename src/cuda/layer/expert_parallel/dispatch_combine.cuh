@@ -137,8 +137,9 @@ __device__ bool dispatch(const LayerParams& params, SharedState<kShape>& shared)
       header.verdicts[kResultsSent];  // Neither changes until every block has come to the barrier.
   const int num_stale = ptx::uniform(header.num_tokens_sent);
   if (ptx::uniform(last.outcome) == Outcome::kMet) {
-    const InputFormat format =
-        exchange.token_format == InputFormat::kNone ? InputFormat::kNone : input_format_of<Weights>(params);
+    const InputFormat format = exchange.token_format == InputFormat::kNone
+                                   ? InputFormat::kNone
+                                   : input_format_of<Weights>(params.spec);
     const float stored_scale = has_stored_scale(format) ? *params.call.x_global_scale : 1;
     send_tokens(params, format, stored_scale, num_stale, kShape.num_warps());
     // A receiver takes the tokens to have its own stored scale, so ranks must agree on that too.

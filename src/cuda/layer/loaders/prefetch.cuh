@@ -1,4 +1,4 @@
-// Gives memory something to do while the block routes and sorts.
+// Gives memory something to do while the block sorts.
 #pragma once
 
 #include <algorithm>
@@ -26,16 +26,7 @@ __device__ inline void prefetch_strips_of(const LayerParams& params, int expert_
 template <BlockShape kShape>
 __device__ void prefetch_first_token(const LayerParams& params, const SharedState<kShape>& shared) {
   const int expert_idx = first_tokens_expert(params, shared);
-  if (!params.is_shared(expert_idx)) prefetch_strips_of(params, expert_idx);
-}
-
-// These need no routing, so they can come while the logits go round.
-__device__ inline void prefetch_shared_experts(const LayerParams& params) {
-  constexpr int64_t kMostBytes = 8'000'000;
-  const auto bytes =
-      static_cast<int>(std::min(params.call.num_shared * params.spec.layout.expert_bytes, kMostBytes));
-  const int own_bytes = quotient(bytes / kLineBytes, params.plan.num_blocks) * kLineBytes;
-  if (own_bytes > 0) ptx::prefetch_to_l2(params.call.shared_packed + blockIdx.x * own_bytes, own_bytes);
+  if (!params.call.is_shared(expert_idx)) prefetch_strips_of(params, expert_idx);
 }
 
 }  // namespace moesaic::gpu

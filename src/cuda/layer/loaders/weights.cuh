@@ -20,6 +20,13 @@ struct StageCopy {
   ptx::L2Policy policy;
 };
 
+// Of packed weights: where an atom of the tile's first strip lies.
+template <TileRules kRules>
+__device__ const std::byte* atom_of(const LayerParams& params, const Task& task, int atom) {
+  return params.expert(task.expert_idx) +
+         params.gemm(task.kind).layout.atom_offset(task.span.first, atom, kRules.atom_bytes);
+}
+
 // Returns false if the stage has another shape than the plan's boxes.
 template <TileRules kRules>
 __device__ bool copy_as_boxes(const LayerParams& params, const Task& task, const StageCopy& copy) {
@@ -29,7 +36,7 @@ __device__ bool copy_as_boxes(const LayerParams& params, const Task& task, const
 #pragma unroll 1
   for (int atom = 0; atom < copy.atoms.count; atom += atoms) {
     const int3 place{(copy.atoms.first + atom) * (kRules.atom_bytes / kStripMapElementBytes), task.span.first,
-                     params.row_of(task.expert_idx)};
+                     params.call.row_of(task.expert_idx)};
     ptx::copy_box(copy.to + atom * strips * kRules.atom_bytes, params.weight_map(task), place, copy.landed,
                   copy.policy);
   }
@@ -42,8 +49,7 @@ __device__ void copy_packed(const LayerParams& params, const Task& task, const S
   const GemmLayout& gemm = params.gemm(task.kind).layout;
   const bool is_one_run = copy.atoms.count == gemm.num_atoms;
   const int bytes = (is_one_run ? task.span.count : 1) * copy.atoms.count * kRules.atom_bytes;
-  const std::byte* from =
-      params.expert(task.expert_idx) + gemm.atom_offset(task.span.first, copy.atoms.first, kRules.atom_bytes);
+  const std::byte* from = atom_of<kRules>(params, task, copy.atoms.first);
   std::byte* to = copy.to;
 #pragma unroll 8
   for (int copies_left = is_one_run ? 1 : task.span.count; copies_left > 0; --copies_left) {
@@ -57,8 +63,7 @@ template <TileRules kRules>
 __device__ void copy_by_atoms(const LayerParams& params, const Task& task, const StageCopy& copy) {
   const GemmLayout& gemm = params.gemm(task.kind).layout;
   const int num_strips = task.span.count, strip_bytes = gemm.num_atoms * kRules.atom_bytes;
-  const std::byte* first =
-      params.expert(task.expert_idx) + gemm.atom_offset(task.span.first, copy.atoms.first, kRules.atom_bytes);
+  const std::byte* first = atom_of<kRules>(params, task, copy.atoms.first);
 #pragma unroll 1
   for (int atom = 0; atom < copy.atoms.count; ++atom) {
     const std::byte* from = first + atom * kRules.atom_bytes;
@@ -86,7 +91,7 @@ template <TileRules kRules>
 __device__ void copy_row_major(const LayerParams& params, const Task& task, const StageCopy& copy) {
   const CUtensorMap& map = params.weight_map(task);
   std::byte* to = copy.to;
-  int3 place{copy.atoms.first * kAtomK, task.span.first * kStripRows, params.row_of(task.expert_idx)};
+  int3 place{copy.atoms.first * kAtomK, task.span.first * kStripRows, params.call.row_of(task.expert_idx)};
 #pragma unroll 8
   for (int boxes_left = copy.atoms.count * task.span.count / kRules.strip_multiple; boxes_left > 0;
        --boxes_left) {
@@ -97,34 +102,24 @@ __device__ void copy_row_major(const LayerParams& params, const Task& task, cons
   }
 }
 
-// What a linear layer's first tile can do while an earlier kernel may still be writing its weights.
+// What a linear layer's tile can do while an earlier kernel may still be writing its weights.
 template <TileRules kRules>
 __device__ void prefetch_strips(const LayerParams& params, const Task& task) {
-  const GemmLayout& gemm = params.gemms[0].layout;
   const int lane = ptx::lane_idx();
-  const int num_atoms = std::min(
-      quotient(params.plan.prefetch_bytes, task.span.count * kRules.atom_bytes) + 1, task.atoms.count);
   if (lane == 0 &&
       (std::bool_constant<is_row_major(kRules.packing)>() || params.plan.weight_boxes[0].strips > 0))
     ptx::prefetch_map(params.weight_map(task));
-  if constexpr (is_row_major(kRules.packing)) {
-    const int first_k = task.atoms.first * kAtomK,
-              end_row = std::min(task.span.end() * kStripRows, gemm.num_rows);
-    const int bytes = 2 * std::min(num_atoms * kAtomK, gemm.k - first_k) / kVectorBytes * kVectorBytes;
-    if (bytes == 0 || params.plan.prefetch_bytes == 0) return;
-#pragma unroll 1
-    for (int row = task.span.first * kStripRows + lane; row < end_row; row += kWarpLanes)
-      ptx::prefetch_to_l2(&params.call.matrix.at<uint16_t>(row, first_k), bytes);
-  } else if (lane < task.span.count) {
-    const int64_t offset = gemm.atom_offset(task.span.first + lane, task.atoms.first, kRules.atom_bytes);
-    ptx::prefetch_to_l2(params.expert(0) + offset, num_atoms * kRules.atom_bytes);
-  }
+  if (is_row_major(kRules.packing) || lane >= task.span.count) return;
+  const int num_atoms = std::min(
+      quotient(params.plan.prefetch_bytes, task.span.count * kRules.atom_bytes) + 1, task.atoms.count);
+  ptx::prefetch_to_l2(atom_of<kRules>(params, task, task.atoms.first) + lane * params.gemms[0].layout.num_atoms * kRules.atom_bytes,
+                      num_atoms * kRules.atom_bytes);
 }
 
 // Calls before_last_stage() once the ring has room for that stage, or at once if it is the only one.
 template <TileRules kRules, class Action, BlockShape kShape>
 __device__ void stream_weights(const LayerParams& params, SharedState<kShape>& shared, const Task& task,
-                               TaskSlot& slot, Cursor& ring, Action before_last_stage) {
+                               TaskSlot& slot, WeightCursor& ring, Action before_last_stage) {
   if (starts_early(params)) {
     prefetch_strips<kRules>(params, task);
     ptx::wait_for_earlier_kernels();
@@ -132,6 +127,10 @@ __device__ void stream_weights(const LayerParams& params, SharedState<kShape>& s
   const bool has_one_stage = task.stage.atoms == task.atoms.count;
   if (has_one_stage) before_last_stage();
   const ptx::L2Policy policy = ptx::l2_policy(task.is_only_row_tile);
+  // Where another tile's tokens came by ordinary copies, a fence must order those with ours. It takes
+  // hundreds of cycles.
+  const int end_of_first_lap =
+      params.plan.rounds_in_tiles ? 0 : task.atoms.first + params.plan.num_stages * task.stage.atoms;
 #pragma unroll 1
   for (int atom = task.atoms.first; atom < task.atoms.end(); atom += task.stage.atoms) {
     auto& [full, empty] = shared.stages[ring.idx()];
@@ -142,14 +141,13 @@ __device__ void stream_weights(const LayerParams& params, SharedState<kShape>& s
     empty.wait(ring.previous_parity());
     if (!has_one_stage && copy.atoms.end() == task.atoms.end()) before_last_stage();
     if (ptx::elect_one()) {
-      ptx::fence_async_proxy();  // Another tile's tokens may have come to these bytes by ordinary copies.
+      if (ring.has_lapped() && atom < end_of_first_lap) ptx::fence_async_proxy();
       const int scale_bytes = atom == task.atoms.first ? sizeof(slot.scales) : 0;
       constexpr int kAtomBytes =
           kRules.atom_bytes + (has_atom_scales(kRules.packing) ? sizeof(AtomScales) : 0);
       full.arrive_expecting(task.span.count * copy.atoms.count * kAtomBytes + scale_bytes);
       if (scale_bytes > 0) {
-        ptx::copy_bulk(&slot.scales, params.expert(task.expert_idx), scale_bytes, full,
-                       ptx::l2_policy(false));
+        ptx::copy_bulk(&slot.scales, params.expert(task.expert_idx), scale_bytes, full, ptx::l2_policy(false));
       }
       if constexpr (is_row_major(kRules.packing)) {
         copy_row_major<kRules>(params, task, copy);

@@ -52,7 +52,7 @@ __device__ void clear_counters_if_last(const LayerParams& params) {
   __syncwarp();
   if (lane == 0) counters.num_claimed = 0, counters.launch = 0, counters.num_departed = 0;
   const int max_row_tiles =
-      params.plan.has_routes_in_block() ? params.call.num_tokens * params.call.top_k : 1;
+      params.plan.sorting == Sorting::kInEveryBlock ? params.call.num_tokens * params.call.top_k : 1;
 #pragma unroll 1
   for (int row_tile = lane; row_tile < max_row_tiles; row_tile += kWarpLanes)
     counters.row_tiles[row_tile] = 0;
@@ -61,7 +61,7 @@ __device__ void clear_counters_if_last(const LayerParams& params) {
                           params.call.num_tokens * routing::num_quads(params.router.call.num_experts);
 #pragma unroll 4
     for (int idx = lane; idx < num_quads; idx += kWarpLanes)
-      reinterpret_cast<uint4*>(params.logits)[idx] = {};
+      reinterpret_cast<uint4*>(params.published)[idx] = {};
   }
   __syncwarp();
   if (lane == 0) ptx::add_release(&counters.num_launches, 1);

@@ -19,8 +19,10 @@ __device__ void publish_tasks(const LayerParams& params, SharedState<kShape>& sh
     const Task task = slot.task;
     slot.vacant.arrive();
     if (task.is_last) return;
-    if (adds_to_row_tile(task.signal)) ptx::add_release(&params.row_tile_counters[task.row_tile_idx], 1);
-    if (adds_to_launch(task.signal)) ptx::add_release(&params.counters->launch, 1);
+    if (task.signal == Signal::kNone) continue;
+    ptx::fence_release();
+    if (adds_to_row_tile(task.signal)) ptx::add_relaxed(&params.row_tile_counters[task.row_tile_idx], 1);
+    if (adds_to_launch(task.signal)) ptx::add_relaxed(&params.counters->launch, 1);
   }
 }
 

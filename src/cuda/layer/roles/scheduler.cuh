@@ -4,7 +4,6 @@
 #include <cuda/atomic>
 
 #include "cuda/layer/engines/engine.cuh"
-#include "cuda/layer/roles/one_token.cuh"
 #include "cuda/layer/shared_state.cuh"
 #include "cuda/layer/tasks/sort.cuh"
 #include "plan/schedule.h"
@@ -49,9 +48,10 @@ class Claim {
   }
 
   __device__ void claim() {
-    // The compiler would merge an atomicAdd across the warp, and wait for it on the spot.
+    // The compiler would merge an addition across the warp, and wait for it on the spot. It takes an
+    // increment that wraps at UINT32_MAX for one.
     if (ptx::lane_idx() == 0)
-      task_idx_ = static_cast<int>(atomicInc(&params_.counters->num_claimed, UINT32_MAX));
+      task_idx_ = static_cast<int>(atomicInc(&params_.counters->num_claimed, UINT32_MAX - 1));
   }
 
   // All blocks get the same answer: the flag is set only below the full count, and a full count is final.
@@ -76,45 +76,37 @@ class Claim {
 
 template <BlockShape kShape>
 __device__ CountedChunk wait_for_count(const LayerParams& params, SharedState<kShape>& shared, Span tokens,
-                                       uint32_t parity, OneToken& one_token) {
+                                       uint32_t parity) {
   CountedChunk chunk{
       .tokens = tokens,
       .is_last = tokens.end() == shared.num_tokens(params),
       .num_rows = tokens.count,
       .num_row_tiles = quotient(tokens.count + params.plan.row_tile_tokens - 1, params.plan.row_tile_tokens)};
   if (params.plan.sorting == Sorting::kNone) return chunk;
-  if (params.plan.sorting == Sorting::kOneToken) {
-    chunk.num_rows = chunk.num_row_tiles = one_token.num_rows(params, shared);
-    return chunk;
-  }
   shared.counted.wait(parity);
   chunk.num_rows = shared.starts[kMaxExperts].row, chunk.num_row_tiles = shared.starts[kMaxExperts].row_tile;
   return chunk;
 }
 
+// This has no register to spare. A spill in the inner loop costs each task a trip to L2, and short tiles 5%.
 template <class Weights, class Policy, BlockShape kShape>
 __device__ void schedule_tasks(const LayerParams& params, SharedState<kShape>& shared) {
-  Cursor queue, ring;
+  Cursor queue;
+  WeightCursor ring;
   Claim claim(params);
   ScheduleStart start;
-  OneToken one_token;
-  const bool has_one_token = params.plan.sorting == Sorting::kOneToken;
 #pragma unroll 1
   for (int first_token = 0, parity = 0;; first_token += params.plan.chunk_tokens, parity ^= 1) {
     const Span tokens = chunk_from(first_token, shared.num_tokens(params), params.plan);
-    const Schedule<kRulesOf<Weights, Policy>> schedule(
-        params.spec.layout, params.plan, wait_for_count(params, shared, tokens, parity, one_token), start);
+    const Schedule<kRulesOf<Weights, Policy>> schedule(params.spec.layout, params.plan,
+                                                       wait_for_count(params, shared, tokens, parity), start);
     // While weights stream, a trip to L2 takes ten times as long, so sort tasks get to finish first.
     bool awaits_sorting = params.plan.sorting == Sorting::kByTasks;
     bool follows_tile = true;
 #pragma unroll 1
     for (bool is_over = false; !is_over; queue.advance(kNumTaskSlots)) {
-      Task task = schedule.task(claim.task_idx(), [&](int row_tile) {
-        return has_one_token ? ExpertRoutes{0, {row_tile, 1}, {row_tile, 1}}
-                             : expert_of_row_tile(shared, row_tile);
-      });
-      if (has_one_token)
-        one_token.wait(params, shared), task.expert_idx = one_token.expert_of(task.row_tile_idx);
+      const Task task =
+          schedule.task(claim.task_idx(), [&](int row_tile) { return expert_of_row_tile(shared, row_tile); });
       TaskSlot& slot = shared.slots[queue.idx()];
       slot.vacant.wait(queue.previous_parity());
       if (ptx::lane_idx() == 0) slot.task = task;

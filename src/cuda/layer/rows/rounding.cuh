@@ -51,9 +51,9 @@ __device__ inline std::byte scale_byte(bool is_e4m3, float scale) {
 
 // With all that the packing tells of it, so that no other format's code is compiled.
 template <class Weights>
-__device__ InputFormat input_format_of(const LayerParams& params) {
+__device__ InputFormat input_format_of(const LayerSpec& spec) {
   if constexpr (is_block_scaled(Weights::kPacking)) return Weights::kInputFormat;
-  const InputFormat format = params.spec.input_format;
+  const InputFormat format = spec.input_format;
   if (!takes_rounded_inputs(Weights::kPacking)) return InputFormat::kNone;
   const bool is_fp8 = has_float_scales(format);
   __builtin_assume(is_fp8);

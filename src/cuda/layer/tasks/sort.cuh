@@ -9,13 +9,13 @@
 
 #include "common/integers.h"
 #include "cuda/layer/rows/columns.cuh"
+#include "cuda/layer/rows/ids.cuh"
 #include "cuda/layer/shared_state.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "plan/schedule.h"
 
 namespace moesaic::gpu {
 
-constexpr int kNoExpert = -1;
 constexpr uint16_t kNoRow = 0xFFFF;
 static_assert(kMaxChunkPairs <= kNoRow);
 
@@ -27,7 +27,8 @@ struct Routes {
 
 template <BlockShape kShape>
 __device__ Routes routes_of(const LayerParams& params, SharedState<kShape>& shared) {
-  if (params.plan.has_routes_in_block()) return {shared.token_of_row.data(), shared.row_of_pair.data()};
+  if (params.plan.sorting == Sorting::kInEveryBlock)
+    return {shared.token_of_row.data(), shared.row_of_pair.data()};
   return {params.workspace<uint16_t>(params.plan.workspace.token_of_row),
           params.workspace<uint16_t>(params.plan.workspace.row_of_pair)};
 }
@@ -37,37 +38,6 @@ struct Pair {
   int expert;      // Or kNoExpert.
   bool exists;     // A batch of them may reach past the chunk's end. Those have no expert.
 };
-
-// An id is read as one 32-bit word or two, so that both types take the same code.
-__device__ inline int id_words(const StridedMatrix& ids) { return ids.dtype == DType::kInt64 ? 2 : 1; }
-__device__ inline const uint32_t* id_address(const StridedMatrix& ids, int token, int slot) {
-  return static_cast<const uint32_t*>(ids.data) +
-         id_words(ids) * (token * ids.row_stride + slot * ids.column_stride);
-}
-__device__ inline uint2 load_id(const StridedMatrix& ids, const uint32_t* address) {
-  return {address[0], id_words(ids) == 2 ? address[1] : 0};
-}
-
-// The experts that some ids name. With no branch between them, their loads and their visits overlap.
-template <size_t kCount>
-__device__ std::array<int, kCount> experts_of(const LayerParams& params,
-                                              const std::array<uint2, kCount>& ids) {
-  const auto below = [](uint32_t id, int end) {
-    return id < static_cast<uint32_t>(end) ? static_cast<int>(id) : kNoExpert;
-  };
-  std::array<int, kCount> experts;
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) experts[i] = ids[i].y == 0 ? static_cast<int>(ids[i].x) : kNoExpert;
-  if (params.call.expert_map != nullptr) {
-#pragma unroll
-    for (int& expert : experts)
-      expert =
-          below(expert, params.call.num_mapped_ids) != kNoExpert ? params.call.expert_map[expert] : kNoExpert;
-  }
-#pragma unroll
-  for (int& expert : experts) expert = below(expert, params.spec.layout.num_experts);
-  return experts;
-}
 
 // Of a launch that has been given no ids: it has routed for itself, or all its experts are shared.
 template <BlockShape kShape>
@@ -83,7 +53,7 @@ __device__ int first_tokens_expert(const LayerParams& params, const SharedState<
   const int slot = ptx::lane_idx();
   if (slot >= params.call.top_k) return kNoExpert;
   if (ids.data == nullptr) return static_cast<int>(own_id(params, shared, 0, slot));
-  return experts_of(params, std::array{load_id(ids, id_address(ids, 0, slot))})[0];
+  return expert_of(params.call, params.spec.layout, 0, slot);
 }
 
 // Of any slot, and of the one after a token's last if the shared experts' results are given.
@@ -116,13 +86,16 @@ __device__ void for_each_pair(const LayerParams& params, const SharedState<kShap
     const auto has = [&](int i) { return i * token_step < chunk.count - token; };
     const uint32_t* address = id_address(ids, chunk.first + token, slot);
     std::array<uint2, kBatch> loaded;
+    if (ids.data != nullptr) {
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i, address += word_step) {
-      loaded[i] = ptx::load_words_if(has(i) && ids.data != nullptr, id_words(ids) == 2, address);
-      if (has(i) && ids.data == nullptr)
-        loaded[i].x = kBatch == 1 ? own_id(params, shared, token, slot) : slot;
+      for (int i = 0; i < kBatch; ++i, address += word_step)
+        loaded[i] = ptx::load_words_if(has(i), id_words(ids) == 2, address);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        loaded[i] = {!has(i) ? UINT32_MAX : kBatch == 1 ? own_id(params, shared, token, slot) : slot, 0};
     }
-    const std::array<int, kBatch> experts = experts_of(params, loaded);
+    const std::array<int, kBatch> experts = experts_of(params.call, params.spec.layout, loaded);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int own_token = token + i * token_step;

@@ -16,6 +16,7 @@
 #include "cuda/layer/shared_state.cuh"
 #include "cuda/layer/tasks/sentinels.cuh"
 #include "cuda/layer/tasks/sort.cuh"
+#include "cuda/ptx/launch.cuh"
 
 namespace moesaic::gpu {
 
@@ -50,9 +51,10 @@ __device__ inline void add_weighted(LaneColumns& sums, float weight, const LaneC
   for (int i = 0; i < kLaneColumns; ++i) sums[i] = fmaf(weight, terms[i], sums[i]);
 }
 
-template <int kSegments>
+// Calls meanwhile() while the rows are on their way.
+template <int kSegments, class Action>
 __device__ std::array<LaneColumns, kSegments> add_slots(const LayerParams& params, Span chunk,
-                                                        const SumItem& item) {
+                                                        const SumItem& item, Action meanwhile) {
   // Rows in flight: one trip to memory for a top-k up to this, shared experts included.
   constexpr int kBatch = kSegments == 1 ? 12 : 10;
   const int top_k = params.call.top_k, columns_left = params.spec.layout.hidden - item.column;
@@ -60,6 +62,7 @@ __device__ std::array<LaneColumns, kSegments> add_slots(const LayerParams& param
                       params.gemms[1].output.rows.row_bytes};
   std::array<LaneColumns, kSegments> sums{};
   if (const StridedMatrix& given = params.call.shared_results; given.data != nullptr) {
+    ptx::wait_for_earlier_kernels();  // Their launch may be running beside this one.
     const auto* row =
         reinterpret_cast<const uint4*>(&given.at<uint16_t>(chunk.first + item.token, 0) + item.column);
 #pragma unroll
@@ -70,29 +73,31 @@ __device__ std::array<LaneColumns, kSegments> add_slots(const LayerParams& param
   }
 #pragma unroll 1
   for (int first_slot = 0; first_slot < top_k; first_slot += kBatch) {
+    // A shuffle wraps round to the lanes of earlier slots. The weight of a slot with no expert may be
+    // anything, even NaN.
+    const int own_row = ptx::lane_idx() < first_slot ? kNoRow : item.row;
+    const float own_weight = own_row == kNoRow ? 0 : item.weight;
+    std::array<int, kBatch> rows;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) rows[i] = __shfl_sync(ptx::kAllLanes, own_row, first_slot + i);
     std::array<uint4, std::size_t{kBatch} * kSegments> batch{};
     // This ends: the rows are those of earlier tasks, whose stores are as strong as these loads.
     do {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int row = __shfl_sync(ptx::kAllLanes, item.row, first_slot + i);
-#pragma unroll
-        for (int j = 0; j < kSegments; ++j) {
-          if (first_slot + i < top_k && row != kNoRow && j * kSegmentColumns < columns_left)
-            batch[i * kSegments + j] = ptx::load_relaxed(partials.row(row) + 2 * j * kSegmentColumns);
-        }
+      for (int i = 0; i < kBatch * kSegments; ++i) {
+        const int row = rows[i / kSegments], column = i % kSegments * kSegmentColumns;
+        ptx::load_relaxed_if(row != kNoRow && column < columns_left, partials.row(row) + 2 * column,
+                             batch[i]);
       }
     } while (params.plan.polls_partials() && warp_has_sentinel(batch));
-    // The weight of a slot that names no expert may be anything, NaN included.
-    const float live_weight = item.row == kNoRow ? 0 : item.weight;
+    meanwhile();
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const float weight = __shfl_sync(ptx::kAllLanes, live_weight, first_slot + i);
+      if (i % 4 == 0 && first_slot + i >= top_k) break;
+      const float weight = __shfl_sync(ptx::kAllLanes, own_weight, first_slot + i);
 #pragma unroll
-      for (int j = 0; j < kSegments; ++j) {
-        if (first_slot + i < top_k)
-          add_weighted(sums[j], weight, widen_columns(batch[i * kSegments + j], false));
-      }
+      for (int j = 0; j < kSegments; ++j)
+        add_weighted(sums[j], weight, widen_columns(batch[i * kSegments + j], false));
     }
   }
   return sums;
@@ -165,13 +170,16 @@ __device__ void sum(const LayerParams& params, SharedState<kShape>& shared, cons
   while (item_idx < items.end()) {
     const SumItem item = next;
     item_idx += kShape.math_warps;
-    if (item_idx < items.end()) next = look_up(params, shared, chunk, item_idx);
+    const auto look_ahead = [&] {
+      if (item_idx < items.end()) next = look_up(params, shared, chunk, item_idx);
+    };
+    if (params.is_expert_parallel() || params.spec.layout.is_linear()) look_ahead();
     if (params.is_expert_parallel()) {
       add_slots_and_send(params, chunk, item);
       continue;
     }
     const auto sums = params.spec.layout.is_linear() ? add_k_parts<kSegments>(params, item)
-                                                     : add_slots<kSegments>(params, chunk, item);
+                                                     : add_slots<kSegments>(params, chunk, item, look_ahead);
 #pragma unroll
     for (int j = 0; j < kSegments; ++j)
       store_output(params, chunk.first + item.token, item.column + j * kSegmentColumns, sums[j]);
