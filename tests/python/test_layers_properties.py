@@ -12,7 +12,7 @@ import moesaic as ms
 from cases import awkward, awkward_view, seeded
 from pairings import PAIRINGS, STORED_SCALES, Case, Pairing, in_format, quantized_tokens, uneven_values
 
-K_MULTIPLES = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32}
+K_MULTIPLES = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32, "int4": 2}
 KINDS = ["swiglu", "swiglu_oai", "swiglu_step", "geglu", "geglu_tanh", "relu2"]
 MAX_PAIRS = 1400  # More than a block sorts for itself.
 MAX_DISTINCT_EXPERTS = 13  # More take turns with these. It is a prime, so a lost bit of an id shows.
