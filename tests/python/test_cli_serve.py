@@ -74,6 +74,23 @@ def test_a_batch_spreads_over_the_experts_of_a_deep_seeded_model(tmp_path):
     assert sum(counts) / len(counts) > 0.9 * 8 * (1 - 0.75**8)
 
 
+def test_a_deep_seeded_model_does_not_magnify_rounding(tmp_path):
+    """Qwen3.5's norms multiply by 1 + weight."""
+    linear = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "head_dim": 64}
+    changes = (
+        NARROW
+        | linear
+        | {"num_experts": 32, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+    )
+    folder = written(tmp_path, "qwen3.5-35b-a3b:bf16", **changes)
+    tokens, answers = torch.randint(4096, (1, 100), generator=torch.Generator().manual_seed(0)), []
+    for dtype in (torch.bfloat16, torch.float32):
+        with torch.no_grad():
+            logits = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)(tokens).logits
+        answers.append(logits[:, :-1].float().log_softmax(-1).gather(2, tokens[:, 1:, None])[..., 0].tolist())
+    assert measure.difference(*answers) < measure.DIFFERENCE_LIMIT / 3
+
+
 def test_unrelated_answers_disagree_in_either_group():
     draw = random.Random(0)
     stock, other = ([[draw.gauss(-12, 1) for _ in range(100)] for _ in range(2)] for _ in range(2))

@@ -12,7 +12,7 @@ from vllm_engines import engine_options, generate, running
 def test_it_compares_the_engine_with_us_and_without(monkeypatch, tmp_path, capsys):
     options = {key: value for key, value in engine_options().items() if not key.startswith("max_")}
     model = bench(monkeypatch, tmp_path, "vllm", options)
-    assert model["summary"][0] == "moesaic serves 8 of 8 expert and linear layers."
+    assert "moesaic: 2 gate, 2 experts: bf16 weights, 16-bit inputs, in our expert block" in model["summary"]
     assert "The answers agree" in capsys.readouterr().out
 
 

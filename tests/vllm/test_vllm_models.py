@@ -76,9 +76,11 @@ def test_a_checkpoint_that_does_not_round_its_inputs(checkpoint, summaries, tmp_
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
-def test_our_fp8_experts_between_vllms_linear_layers_are_as_close_as_its_own(checkpoint, summaries, family):
-    """Both round their inputs, as the checkpoint asks."""
+@pytest.mark.parametrize(("family", "stock_limit"), [("qwen3_moe", 0.083), ("deepseek_v3", 0.1)])
+def test_our_fp8_experts_between_vllms_linear_layers_are_as_close_as_its_own(
+    checkpoint, summaries, family, stock_limit
+):
+    """Both round their inputs, as the checkpoint asks. DeepSeek's attention does so twice as often."""
     model = checkpoint(family, "fp8:fp8_block")
     medians = []
     for switch in ("1", "0"):
@@ -88,7 +90,8 @@ def test_our_fp8_experts_between_vllms_linear_layers_are_as_close_as_its_own(che
     ours, stock = medians
     print(f"In the median, logits differ by {ours:.4f} with the plugin, and by {stock:.4f} without.")
     assert "moesaic serves 4 of" in summaries[0]
-    assert ours <= 1.2 * stock < 0.1
+    assert stock < stock_limit
+    assert ours <= 1.2 * stock
 
 
 @pytest.mark.parametrize("input_format", ["fp8_channel", "fp8_block"])

@@ -23,6 +23,7 @@ class Shape(NamedTuple):
     config: dict[str, Any]
     formats: tuple[str, ...]  # The first is the default.
     quantized: str  # A pattern that finds the matrices which those apply to.
+    plain_norms: str = "norm"  # And one for the norms that multiply by their weight, and not by 1 + weight.
 
 
 SHAPES = {
@@ -50,6 +51,7 @@ SHAPES = {
         },
         ("nvfp4", "fp8_block", "bf16"),
         r"(experts|shared_expert)\.\w+_proj",
+        r"linear_attn\.norm",
     ),
     "gpt-oss-20b": Shape(
         {
@@ -88,6 +90,10 @@ class Seeded(NamedTuple):
     def tensors(self, device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
         """Those of a checkpoint, made as they are asked for. Every process gets the same."""
         for name, meta in self._meta_tensors().items():
+            if "norm" in name:  # At a gain of 2, a deep model would magnify every rounding.
+                weight = float(re.search(self.shape.plain_norms, name) is not None)
+                yield name, torch.full(meta.shape, weight, dtype=torch.bfloat16, device=device)
+                continue
             is_transposed = self.format == "mxfp4" and self._is_quantized(
                 name
             )  # As transformers has gpt-oss.
@@ -144,8 +150,6 @@ class Seeded(NamedTuple):
 
 def _seeded_values(name: str, shape: torch.Size, device: torch.device) -> torch.Tensor:
     values = torch.empty(shape, dtype=torch.bfloat16, device=device)
-    if "norm" in name:
-        return values.fill_(1)
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
     if "embed" in name:
         return values.normal_(generator=generator)
