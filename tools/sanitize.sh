@@ -16,6 +16,6 @@ for tool in "$@"; do
   options=(--kernel-name kns=moesaic)
   [[ $tool == initcheck ]] && options=()
   # By itself, synccheck keeps track of too few of a block's barriers.
-  [[ $tool == synccheck ]] && options+=(--num-cuda-barriers 64)
+  [[ $tool == synccheck ]] && options+=(--num-cuda-barriers 1024)
   compute-sanitizer --tool "$tool" "${options[@]}" --error-exitcode 1 --print-limit 10 python -m pytest -q -m sanitized
 done

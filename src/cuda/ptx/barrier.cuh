@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <cuda/ptx>
 
+#include "cuda/ptx/chip.cuh"
+
 namespace moesaic::ptx {
 
 __device__ inline uint32_t shared_address(const void* pointer) {
@@ -53,7 +55,8 @@ struct NamedBarrier {
         : "=r"(result)
         : "r"(uint32_t{is_true}), "n"(kId), "n"(kNumThreads)
         : "memory");
-    return result != 0;
+    // Blackwell's ptxas would take a loop that this ends for divergent, and all that follows it.
+    return (kIsBlackwell ? __shfl_sync(UINT32_MAX, result, 0) : result) != 0;
   }
 };
 

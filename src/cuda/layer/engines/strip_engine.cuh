@@ -17,6 +17,7 @@
 #include "cuda/layer/loaders/weights.cuh"
 #include "cuda/layer/rows/operand_rows.cuh"
 #include "cuda/layer/shared_state.cuh"
+#include "cuda/ptx/chip.cuh"
 
 namespace moesaic::gpu {
 
@@ -41,12 +42,6 @@ __device__ StripLane strip_lane(const Task& tile) {
   return {warp_idx, strip_idx, lane, {rows.first, std::min(rows.count, tile.rows.count - rows.first)}};
 }
 
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
-constexpr bool kIsBlackwell = true;
-#else
-constexpr bool kIsBlackwell = false;
-#endif
-
 // The main loop is all that is compiled for each width.
 template <class Weights, class Loop, int kMinOctets, int kMaxOctets, int kBatchOctets, BlockShape kShape>
 __device__ void multiply_within(const LayerParams& params, SharedState<kShape>& shared, const TaskSlot& slot,
@@ -62,7 +57,7 @@ __device__ void multiply_within(const LayerParams& params, SharedState<kShape>& 
       shape.weights_offset(kRules) + share.strip_idx * (kIsRowMajor ? 1 : shape.atoms) * kRules.atom_bytes;
   // Read again from the task, this offset holds no register through the main loop. But where Blackwell
   // decodes to FP8, it would spill the task's address for that.
-  constexpr bool kHoldsScalesOffset = kIsBlackwell && decodes_to_fp8(Weights::kPacking);
+  constexpr bool kHoldsScalesOffset = ptx::kIsBlackwell && decodes_to_fp8(Weights::kPacking);
   const int scales_offset = kHoldsScalesOffset ? ptx::uniform(shape.token_scales_offset(kRules)) : 0;
   std::array<float, kMaxOctets * kOctetSums> sums{};
   const auto for_each_stages_operands = [&]<int kOctets>(auto multiply) {

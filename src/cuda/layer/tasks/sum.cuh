@@ -16,6 +16,7 @@
 #include "cuda/layer/shared_state.cuh"
 #include "cuda/layer/tasks/sentinels.cuh"
 #include "cuda/layer/tasks/sort.cuh"
+#include "cuda/ptx/chip.cuh"
 #include "cuda/ptx/launch.cuh"
 
 namespace moesaic::gpu {
@@ -55,8 +56,9 @@ __device__ inline void add_weighted(LaneColumns& sums, float weight, const LaneC
 template <int kSegments, class Action>
 __device__ std::array<LaneColumns, kSegments> add_slots(const LayerParams& params, Span chunk,
                                                         const SumItem& item, Action meanwhile) {
-  // Rows in flight: one trip to memory for a top-k up to this, shared experts included.
-  constexpr int kBatch = kSegments == 1 ? 12 : 10;
+  // Rows in flight: one trip to memory for a top-k up to this, shared experts included. With more,
+  // Blackwell would spill what its main loops need.
+  constexpr int kBatch = ptx::kIsBlackwell ? 8 : kSegments == 1 ? 12 : 10;
   const int top_k = params.call.top_k, columns_left = params.spec.layout.hidden - item.column;
   const Rows partials{params.gemms[1].output.rows.data + 2 * item.column,
                       params.gemms[1].output.rows.row_bytes};
