@@ -47,6 +47,7 @@ void add_choices(CheckedCall& call, const char* name, const TensorView& view, DT
 void run_shared_apart(const BlockParts& parts, LayerCall call, const StridedMatrix& results, Stream stream) {
   LayerSpec spec = parts.shared_layer->spec();
   spec.dtype = call.x.dtype;
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): a block with a shared layer has shared experts.
   call.packed = static_cast<const std::byte*>(parts.shared->packed.data);
   call.top_k = spec.layout.num_experts, call.out = results;
   parts.shared_layer->launch(spec, call, stream);

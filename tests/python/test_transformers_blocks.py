@@ -85,7 +85,7 @@ def _own(block, x, factor=1, weigh=torch.sigmoid, roll=0, feed=torch.clone):
 
 
 @pytest.mark.parametrize(
-    "change", [{}, {"factor": 1.1}, {"weigh": torch.tanh}, {"roll": 1}, {"feed": torch.neg}], ids=str
+    "change", [{}, {"factor": 1.1}, {"weigh": torch.tanh}, {"roll": 1}, {"feed": torch.neg}], ids="-".join
 )
 def test_a_block_that_computes_anything_else_is_left_alone(saved, monkeypatch, change):
     monkeypatch.setattr(qwen.Qwen3NextSparseMoeBlock, "forward", lambda block, x: _own(block, x, **change))

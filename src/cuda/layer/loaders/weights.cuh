@@ -112,7 +112,8 @@ __device__ void prefetch_strips(const LayerParams& params, const Task& task) {
   if (is_row_major(kRules.packing) || lane >= task.span.count) return;
   const int num_atoms = std::min(
       quotient(params.plan.prefetch_bytes, task.span.count * kRules.atom_bytes) + 1, task.atoms.count);
-  ptx::prefetch_to_l2(atom_of<kRules>(params, task, task.atoms.first) + lane * params.gemms[0].layout.num_atoms * kRules.atom_bytes,
+  ptx::prefetch_to_l2(atom_of<kRules>(params, task, task.atoms.first) +
+                          lane * params.gemms[0].layout.num_atoms * kRules.atom_bytes,
                       num_atoms * kRules.atom_bytes);
 }
 
@@ -147,7 +148,8 @@ __device__ void stream_weights(const LayerParams& params, SharedState<kShape>& s
           kRules.atom_bytes + (has_atom_scales(kRules.packing) ? sizeof(AtomScales) : 0);
       full.arrive_expecting(task.span.count * copy.atoms.count * kAtomBytes + scale_bytes);
       if (scale_bytes > 0) {
-        ptx::copy_bulk(&slot.scales, params.expert(task.expert_idx), scale_bytes, full, ptx::l2_policy(false));
+        ptx::copy_bulk(&slot.scales, params.expert(task.expert_idx), scale_bytes, full,
+                       ptx::l2_policy(false));
       }
       if constexpr (is_row_major(kRules.packing)) {
         copy_row_major<kRules>(params, task, copy);
