@@ -186,8 +186,8 @@ void run_layer(const LayerSpec& spec, const LaunchPlan& plan, const LayerCall& c
                                    ? params.workspace<int>(plan.workspace.row_tile_counters)
                                    : params.counters->row_tiles.data();
   }
-  if (spec.layout
-          .borrows_matrix()) {  // Packed strips are asked for by their tile, which knows their first atoms.
+  // Packed strips are asked for by their tile, which knows their first atoms.
+  if (spec.layout.borrows_matrix()) {
     params.prefetches = prefetches_of_linear(call, spec.layout, plan.prefetch_bytes, plan.num_blocks);
   } else if (plan.sorting == Sorting::kInEveryBlock) {
     params.prefetches = prefetches_of_block(call, spec.layout, params.router.product, plan.num_blocks);

@@ -39,7 +39,6 @@ struct Slots {
   int num_mapped_ids = 0;
   const uint8_t* is_padding = nullptr;  // [tokens], if some may be. Those take no expert.
 
-  [[nodiscard]] constexpr bool may_be_empty() const { return expert_map != nullptr || is_padding != nullptr; }
   [[nodiscard]] constexpr bool pads(int token_idx) const {
     return is_padding != nullptr && is_padding[token_idx] != 0;
   }

@@ -159,8 +159,8 @@ class TokenRouter {
     for_each_quad([&](int quad_idx) {
       const Quad& logits = scratch_.logits.quads[quad_idx];
       Quad& merits = scratch_.merits.quads[quad_idx];
-      if (call_.scoring ==
-          Scoring::kSigmoid) {  // The usual one. With no branch between them, the four overlap.
+      // The usual one. With no branch between them, the four overlap.
+      if (call_.scoring == Scoring::kSigmoid) {
         Quad four = merits;
         for (int i = 0; i < kQuadWords; ++i) four[i] = merit({Scoring::kSigmoid}, logits[i], four[i]);
         merits = four;
