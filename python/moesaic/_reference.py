@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from moesaic._activation import Activation
-from moesaic._config import Config, config_fields, token_dtypes
-from moesaic._layer import Tokens
+from moesaic._calls.layer import Tokens
 from moesaic._native import lib
-from moesaic._quantized import QuantizedTensor, as_fields
-from moesaic._weights import InputScale, InputScales, LinearWeights, Matrices, MoeWeights
+from moesaic._settings.activation import Activation
+from moesaic._settings.config import Config, config_fields, token_dtypes
+from moesaic._weights.matrices import InputScale, InputScales, LinearWeights, Matrices, MoeWeights
+from moesaic._weights.quantized import QuantizedTensor, as_fields
 
 _CPU = torch.device("cpu")
 

@@ -36,7 +36,8 @@ Device device_at(int64_t index);
 // `gpu` is such an index, or the name of a GPU that need not be present.
 DeviceSpec to_device_spec(ffi::AnyView gpu);
 
-// From the tuple of moesaic._quantized.as_fields(): (format, data, scales or None, global_scale or None).
+// From the tuple of moesaic._weights.quantized.as_fields(): (format, data, scales or None, global_scale or
+// None).
 QuantizedView to_quantized(const ffi::Array<ffi::Any>& fields);
 
 // torch's current stream there, in a call that has been passed a tensor on that device.

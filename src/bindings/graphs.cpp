@@ -1,4 +1,4 @@
-// The function behind moesaic._graphs.
+// The function behind moesaic._calls.graphs.
 
 #include "moesaic/graphs.h"
 

@@ -24,7 +24,7 @@
 namespace moesaic::bindings {
 namespace {
 
-using Config = ffi::Map<ffi::String, ffi::Any>;  // From moesaic._config.config_fields().
+using Config = ffi::Map<ffi::String, ffi::Any>;  // From moesaic._settings.config.config_fields().
 
 template <class Value>
 Value field(const Config& config, const char* name) {
@@ -66,7 +66,7 @@ LinearConfig to_linear_config(const Config& config) {
           .has_small_groups = field<bool>(config, "has_small_groups")};
 }
 
-// From moesaic._weights.MoeWeights.fields().
+// From moesaic._weights.matrices.MoeWeights.fields().
 MoeWeights to_moe_weights(const Fields& fields) {
   return {.gate = fields[0] == nullptr ? QuantizedView{} : to_quantized(fields[0].cast<Fields>()),
           .up = to_quantized(fields[1].cast<Fields>()),
@@ -78,7 +78,7 @@ MoeWeights to_moe_weights(const Fields& fields) {
                            to_optional_view("input_scales[1]", fields[7])}};
 }
 
-// From moesaic._weights.LinearWeights.fields().
+// From moesaic._weights.matrices.LinearWeights.fields().
 LinearWeights to_linear_weights(const Fields& fields) {
   LinearWeights weights{.bias = to_optional_view("bias", fields[1]),
                         .input_scale = to_optional_view("input_scale", fields[2])};
@@ -116,7 +116,7 @@ PlanOptions to_options(ffi::AnyView engine, ffi::AnyView max_sms) {
   return options;
 }
 
-// From moesaic._tuning.
+// From moesaic._files.tuning.
 PlanHints to_hints(const Config& fields) {
   const auto hint = [&]<class Value>(std::optional<Value>& value, const char* name) {
     if (fields.count(name) > 0) value = field<Value>(fields, name);

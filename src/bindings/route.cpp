@@ -49,7 +49,7 @@ void router_logits(const Tensor& x, const Tensor& weight, ffi::AnyView bias, con
   compute_logits(router, to_view("x", x), to_view("logits", logits), current_stream(router.weight.device));
 }
 
-// From moesaic._block_call.BlockCall.fields().
+// From moesaic._modules.block_call.BlockCall.fields().
 MoeBlock to_block(const Fields& fields) {
   const RoutedExperts experts{moe_at(fields[0].cast<int64_t>()), to_optional_view("packed", fields[1]),
                               to_optional_view("expert_map", fields[2])};

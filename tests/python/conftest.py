@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import moesaic as ms
-from cases import Backend
 from moesaic import _native, cli
 from moesaic.bench import rotation
 from moesaic.bench.shapes import SHAPES, ExpertShape
+from support.cases import Backend
 
 # Ranks that share a GPU wait for each other, so their streams must not share a hardware queue.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import moesaic as ms
-from moesaic._graphs import _is_safe
+from moesaic._calls.graphs import _is_safe
 from moesaic.integrations import vllm as plugin
 from vllm_engines import assert_generates_like, expert_layers, methods_of_ours, model_of, running
 

@@ -8,7 +8,7 @@ import torch
 import moesaic as ms
 from engine_answers import TOLERANCE, assert_agree, errors
 from engine_models import INTEGER_CONVENTIONS
-from moesaic._experts import stack_experts
+from moesaic._weights.experts import stack_experts
 from vllm_engines import (
     assert_generates_like,
     call_experts,

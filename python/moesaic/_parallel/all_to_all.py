@@ -9,16 +9,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from moesaic._config import PLAIN_FORMATS
-from moesaic._experts import STORED_SCALE_FORMATS
-from moesaic._layer import Tokens
-from moesaic._moe import MoE
+from moesaic._calls.layer import Tokens
+from moesaic._calls.plan import Plan
+from moesaic._modules.moe import MoE
 from moesaic._native import device_index, lib
 from moesaic._parallel.ranks import ProcessRanks
 from moesaic._parallel.roll_call import RollCall
 from moesaic._parallel.transport import Batch, Limits, Spread, stored_input_scale
-from moesaic._plan import Plan
-from moesaic._quantized import QuantizedTensor, quantize_tokens
+from moesaic._settings.config import PLAIN_FORMATS
+from moesaic._weights.experts import STORED_SCALE_FORMATS
+from moesaic._weights.quantized import QuantizedTensor, quantize_tokens
 
 
 class AllToAllTransport:

@@ -6,12 +6,12 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from moesaic._arguments import as_integer, as_real
 from moesaic._native import lib
 from moesaic._parallel.all_to_all import AllToAllTransport
 from moesaic._parallel.peers import PeerTransport
 from moesaic._parallel.ranks import ProcessRanks, Ranks
 from moesaic._parallel.transport import Limits, Transport
+from moesaic._settings.arguments import as_integer, as_real
 
 _TRANSPORTS = (None, PeerTransport.name, AllToAllTransport.name)
 

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from moesaic._arguments import as_integer, check_tensors
-from moesaic._layer import routing_as_rows
-from moesaic._module import blame_arguments
-from moesaic._moe import MoE
+from moesaic._calls.layer import routing_as_rows
+from moesaic._calls.ops import ROUTING, WRITTEN, operator, traced_output
+from moesaic._calls.plan import Plan
+from moesaic._calls.workspace import new_workspace
+from moesaic._modules.moe import MoE
+from moesaic._modules.packed import blame_arguments
 from moesaic._native import lib
-from moesaic._ops import ROUTING, WRITTEN, operator, traced_output
 from moesaic._parallel.exchange import Exchange
 from moesaic._parallel.transport import Batch, Spread, stored_input_scale
-from moesaic._plan import Plan
-from moesaic._workspace import new_workspace
+from moesaic._settings.arguments import as_integer, check_tensors
 
 # A layer belongs to its ranks, so a compiled graph knows it by its place in the order of building.
 _ordinals = itertools.count()

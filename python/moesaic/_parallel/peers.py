@@ -2,12 +2,12 @@
 
 import torch
 
-from moesaic._moe import MoE
+from moesaic._calls.plan import Plan, from_fields
+from moesaic._calls.workspace import kept_scratch
+from moesaic._modules.moe import MoE
 from moesaic._native import destroy_with, device_index, lib
 from moesaic._parallel.ranks import Ranks
 from moesaic._parallel.transport import Batch, Limits, Spread
-from moesaic._plan import Plan, from_fields
-from moesaic._workspace import kept_scratch
 
 
 class PeerTransport:

@@ -4,9 +4,9 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from moesaic._moe import MoE
+from moesaic._calls.plan import Plan
+from moesaic._modules.moe import MoE
 from moesaic._native import lib
-from moesaic._plan import Plan
 
 
 class Limits(NamedTuple):

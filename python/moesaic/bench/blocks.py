@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from moesaic._block import MoEBlock
-from moesaic._experts import select_expert
-from moesaic._route import route
-from moesaic._router import Router
-from moesaic._shared_experts import SharedExperts
+from moesaic._calls.route import route
+from moesaic._modules.block import MoEBlock
+from moesaic._modules.router import Router
+from moesaic._modules.shared_experts import SharedExperts
+from moesaic._weights.experts import select_expert
 from moesaic.bench.formats import Formats
 from moesaic.bench.shapes import BlockShape
 from moesaic.bench.workload import Call, ExpertWorkload, Gaussian, check_supported, random_experts

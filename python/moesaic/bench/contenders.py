@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
-from moesaic._experts import decode, select_expert
+from moesaic._weights.experts import decode, select_expert
 from moesaic.bench.shapes import EXPERTS
 from moesaic.bench.torch_layers import PlainWeights, expert_loop_layer, grouped_mm_layer
 from moesaic.bench.workload import Call, ExpertWorkload, LinearWorkload, Workload

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from moesaic._plan import Plan
+from moesaic._calls.plan import Plan
 from moesaic.bench.cliffs import DROP, Cliff, find_cliffs
 from moesaic.bench.peers import find_peer
 from moesaic.bench.report import Group, PeerTime, Report, block_part_us, recorded_us

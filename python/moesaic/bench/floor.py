@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from moesaic import _native
-from moesaic._config import dtype_name
+from moesaic._settings.config import dtype_name
 from moesaic.bench.formats import Formats
 from moesaic.bench.memory import require_memory
 from moesaic.bench.rotation import Rotation

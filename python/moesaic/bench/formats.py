@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import torch
 
-from moesaic._config import PLAIN_FORMATS
-from moesaic._experts import STORED_SCALE_FORMATS, token_dtype
 from moesaic._native import lib
-from moesaic._quantized import QUANTIZED_FORMATS
+from moesaic._settings.config import PLAIN_FORMATS
+from moesaic._weights.experts import STORED_SCALE_FORMATS, token_dtype
+from moesaic._weights.quantized import QUANTIZED_FORMATS
 
 DEFAULT_FORMAT = "nvfp4"
 NO_INPUT_FORMAT = "none"

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from moesaic._activation import Activation
-from moesaic._experts import ExpertWeights, activate, decode, select_expert
-from moesaic._quantized import quantize, quantize_tokens
-from moesaic._weights import Matrices
+from moesaic._settings.activation import Activation
+from moesaic._weights.experts import ExpertWeights, activate, decode, select_expert
+from moesaic._weights.matrices import Matrices
+from moesaic._weights.quantized import quantize, quantize_tokens
 
 
 class Epilogue(NamedTuple):

@@ -4,7 +4,7 @@ import dataclasses
 
 import torch
 
-from moesaic._router import multiply_in_cublas
+from moesaic._modules.router import multiply_in_cublas
 from moesaic.bench.accuracy import MAX_PEER_ERROR, error_limit
 from moesaic.bench.blocks import BlockWorkload, choose
 from moesaic.bench.contenders import Ours, pointed_at

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import torch
 
-from moesaic._experts import ExpertWeights, stack_experts
-from moesaic._linear import Linear
-from moesaic._module import make_batch_invariant
-from moesaic._moe import MoE
+from moesaic._modules.linear import Linear
+from moesaic._modules.moe import MoE
+from moesaic._modules.packed import make_batch_invariant
+from moesaic._weights.experts import ExpertWeights, stack_experts
 from moesaic.bench.blocks import BlockWorkload, shared_formats
 from moesaic.bench.formats import Formats
 from moesaic.bench.formulas import Epilogue

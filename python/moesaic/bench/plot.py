@@ -10,7 +10,7 @@ from importlib import import_module, util
 from pathlib import Path
 from typing import Any
 
-from moesaic._output import FileKind, check_output, write_output
+from moesaic._files.output import FileKind, check_output, write_output
 from moesaic.bench.contenders import TORCH_PEERS
 from moesaic.bench.formats import Formats
 from moesaic.bench.peers import GEMMS_SUFFIX, PEERS

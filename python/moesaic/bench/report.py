@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from moesaic import __version__, _native
-from moesaic._plan import Plan
+from moesaic._calls.plan import Plan
 from moesaic.bench.cliffs import find_cliffs
 from moesaic.bench.contenders import TORCH_PEERS
 from moesaic.bench.floor import matmul_flops_per_second

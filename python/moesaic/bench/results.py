@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from moesaic._plan import Plan
+from moesaic._calls.plan import Plan
 from moesaic.bench.contenders import TORCH_PEERS
 from moesaic.bench.floor import Floor
 from moesaic.bench.formats import Formats

@@ -8,10 +8,10 @@ from functools import cache
 
 import torch
 
-from moesaic._config import LinearConfig
-from moesaic._layer import Layer
+from moesaic._calls.layer import Layer
 from moesaic._native import GPU_ENGINES
 from moesaic._reference import relative_l2
+from moesaic._settings.config import LinearConfig
 from moesaic.bench.formats import INPUT_FORMATS, WEIGHT_FORMATS, Formats
 from moesaic.bench.shapes import ExpertShape, LinearShape, Shape
 from moesaic.bench.workload import Call, Workload, random_workload

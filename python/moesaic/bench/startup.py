@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from moesaic._reference import relative_l2
-from moesaic._weights import Matrices
+from moesaic._weights.matrices import Matrices
 from moesaic.bench.accuracy import error_limit
 from moesaic.bench.formats import Formats
 from moesaic.bench.peers.peer import Stored

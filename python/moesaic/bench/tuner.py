@@ -3,8 +3,8 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from moesaic._config import Hints
 from moesaic._native import GPU_ENGINES, LIMITS
+from moesaic._settings.config import Hints
 from moesaic.bench.accuracy import error_limit
 from moesaic.bench.contenders import Ours
 from moesaic.bench.results import Measurement

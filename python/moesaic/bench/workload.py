@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from moesaic._activation import Activation
-from moesaic._experts import ExpertWeights, encode, stack_experts, stored_bytes
-from moesaic._linear import Linear
-from moesaic._moe import MoE
-from moesaic._plan import Plan, plan
-from moesaic._router import Router
-from moesaic._weights import Matrices
+from moesaic._calls.plan import Plan, plan
+from moesaic._modules.linear import Linear
+from moesaic._modules.moe import MoE
+from moesaic._modules.router import Router
+from moesaic._settings.activation import Activation
+from moesaic._weights.experts import ExpertWeights, encode, stack_experts, stored_bytes
+from moesaic._weights.matrices import Matrices
 from moesaic.bench import formulas
 from moesaic.bench.formats import Formats
 from moesaic.bench.formulas import SWIGLU, Epilogue

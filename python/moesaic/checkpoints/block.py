@@ -2,9 +2,9 @@
 
 import torch
 
-from moesaic._block import MoEBlock
-from moesaic._linear_mlp import LinearMlp as SharedExperts
-from moesaic._router import Router
+from moesaic._modules.block import MoEBlock
+from moesaic._modules.linear_mlp import LinearMlp as SharedExperts
+from moesaic._modules.router import Router
 
 __all__ = ["HashRouter", "MoEBlock", "Router", "SharedExperts"]
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from moesaic._activation import Activation
-from moesaic._json import Fields
+from moesaic._files.json import Fields
+from moesaic._settings.activation import Activation
 from moesaic.checkpoints.families import ALIASES, FAMILIES, ORIGINAL_GPT_OSS, Family
 from moesaic.checkpoints.files import Checkpoint
 from moesaic.checkpoints.schemes import Scheme, read_scheme

@@ -7,8 +7,9 @@ from typing import TypeVar, cast
 
 import torch
 
-from moesaic._experts import PLAIN_DTYPES, decode, encode, stored_bytes
-from moesaic._quantized import (
+from moesaic._weights.experts import PLAIN_DTYPES, decode, encode, stored_bytes
+from moesaic._weights.matrices import Matrices
+from moesaic._weights.quantized import (
     DEFAULT_GROUP_SIZE,
     GROUP_SIZES,
     INTEGER_FORMATS,
@@ -16,7 +17,6 @@ from moesaic._quantized import (
     cut_multiple,
     scale_block,
 )
-from moesaic._weights import Matrices
 
 EVERYTHING = slice(None)
 _DIVISIBLE_BLOCKS = {"fp8_block": cut_multiple("fp8_block")} | dict.fromkeys(

@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moesaic._arguments import as_name
-from moesaic._config import PLAIN_FORMATS
-from moesaic._experts import PLAIN_DTYPES, STORED_SCALE_FORMATS, token_dtype
-from moesaic._linear import Linear
-from moesaic._plan import plan
-from moesaic._quantized import INTEGER_FORMATS, QUANTIZED_FORMATS, QuantizedTensor, cut_multiple
-from moesaic._weights import Matrices
+from moesaic._calls.plan import plan
+from moesaic._modules.linear import Linear
+from moesaic._settings.arguments import as_name
+from moesaic._settings.config import PLAIN_FORMATS
+from moesaic._weights.experts import PLAIN_DTYPES, STORED_SCALE_FORMATS, token_dtype
+from moesaic._weights.matrices import Matrices
+from moesaic._weights.quantized import INTEGER_FORMATS, QUANTIZED_FORMATS, QuantizedTensor, cut_multiple
 from moesaic.checkpoints.convert import EVERYTHING, convert, copy_to
 from moesaic.checkpoints.inputs import AUTO, choose_input_format
 from moesaic.checkpoints.modules import StoredModule

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from moesaic._json import Fields
+from moesaic._files.json import Fields
 from moesaic.checkpoints.convert import copy_to
 from moesaic.checkpoints.files import CONFIG_FILE, INDEX_FILE, Checkpoint
 

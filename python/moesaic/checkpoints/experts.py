@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from moesaic._config import PLAIN_FORMATS
-from moesaic._experts import STORED_SCALE_FORMATS, select_expert
-from moesaic._moe import MoE
-from moesaic._weights import Matrices, MoeWeights
+from moesaic._modules.moe import MoE
+from moesaic._settings.config import PLAIN_FORMATS
+from moesaic._weights.experts import STORED_SCALE_FORMATS, select_expert
+from moesaic._weights.matrices import Matrices, MoeWeights
 from moesaic.checkpoints.config import ExpertsConfig
 from moesaic.checkpoints.convert import EVERYTHING, convert, stack
 from moesaic.checkpoints.families import Layout, Matrix

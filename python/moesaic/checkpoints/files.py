@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from moesaic._arguments import as_name
-from moesaic._json import Fields, read_json
+from moesaic._files.json import Fields, read_json
+from moesaic._settings.arguments import as_name
 
 if TYPE_CHECKING:
     from moesaic.checkpoints.hub import Repository

@@ -2,8 +2,8 @@
 
 import torch
 
-from moesaic._experts import STORED_SCALE_FORMATS
-from moesaic._plan import plan, supports
+from moesaic._calls.plan import plan, supports
+from moesaic._weights.experts import STORED_SCALE_FORMATS
 
 AUTO = "auto"
 _PREFILL = {"in_features": 4096, "out_features": 4096, "num_tokens": 4096}

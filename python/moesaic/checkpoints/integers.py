@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from moesaic._quantized import GROUP_SIZES, QuantizedTensor
+from moesaic._weights.quantized import GROUP_SIZES, QuantizedTensor
 
 Tensors = Mapping[
     str, torch.Tensor

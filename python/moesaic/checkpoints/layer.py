@@ -5,12 +5,12 @@ from functools import cached_property
 
 import torch
 
-from moesaic._activation import Activation
-from moesaic._linear import Linear
-from moesaic._linear_mlp import LinearMlp
-from moesaic._router import Router
-from moesaic._shared_experts import SharedExperts
-from moesaic._weights import Matrices, format_of
+from moesaic._modules.linear import Linear
+from moesaic._modules.linear_mlp import LinearMlp
+from moesaic._modules.router import Router
+from moesaic._modules.shared_experts import SharedExperts
+from moesaic._settings.activation import Activation
+from moesaic._weights.matrices import Matrices, format_of
 from moesaic.checkpoints.block import HashRouter
 from moesaic.checkpoints.config import ModelConfig
 from moesaic.checkpoints.convert import as_finite, copy_to

@@ -4,12 +4,12 @@ import os
 
 import torch
 
-from moesaic._arguments import as_flag, as_name
-from moesaic._block import MoEBlock
-from moesaic._experts import token_dtype
-from moesaic._module import make_batch_invariant
+from moesaic._calls.plan import plan
+from moesaic._modules.block import MoEBlock
+from moesaic._modules.packed import make_batch_invariant
 from moesaic._native import resolve_device
-from moesaic._plan import plan
+from moesaic._settings.arguments import as_flag, as_name
+from moesaic._weights.experts import token_dtype
 from moesaic.checkpoints.config import ExpertsConfig, read_config
 from moesaic.checkpoints.dense import check_dense_format
 from moesaic.checkpoints.files import Checkpoint

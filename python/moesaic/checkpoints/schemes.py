@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from moesaic._json import Fields
-from moesaic._quantized import scale_block
+from moesaic._files.json import Fields
+from moesaic._weights.quantized import scale_block
 from moesaic.checkpoints.files import Checkpoint
 from moesaic.checkpoints.integers import Integers
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moesaic._arguments import as_integer, as_name
-from moesaic._quantized import INTEGER_FORMATS, cut_multiple
+from moesaic._settings.arguments import as_integer, as_name
+from moesaic._weights.quantized import INTEGER_FORMATS, cut_multiple
 from moesaic.checkpoints.config import ExpertsConfig
 
 

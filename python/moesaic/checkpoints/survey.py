@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moesaic._config import PLAIN_FORMATS, dtype_name
-from moesaic._experts import token_dtype
-from moesaic._plan import supports
+from moesaic._calls.plan import supports
+from moesaic._settings.config import PLAIN_FORMATS, dtype_name
+from moesaic._weights.experts import token_dtype
 from moesaic.checkpoints.config import ExpertsConfig, count_layers, find_family, has_experts, read_config
 from moesaic.checkpoints.convert import bytes_per_weight
 from moesaic.checkpoints.dense import Conversion

@@ -8,8 +8,8 @@ import typer
 from rich.console import Console
 
 from moesaic import __version__
+from moesaic._calls.plan import name_or_index
 from moesaic._native import DeviceSpec, lib, why_no_gpu
-from moesaic._plan import name_or_index
 from moesaic.bench.memory import available_host_bytes
 from moesaic.checkpoints.dense import Conversion
 from moesaic.checkpoints.outline import Outline

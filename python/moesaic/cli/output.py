@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from moesaic._output import FileKind, check_output, write_output
+from moesaic._files.output import FileKind, check_output, write_output
 from moesaic.bench import plot
 
 _STDOUT = "-"

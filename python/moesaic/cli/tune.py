@@ -7,9 +7,9 @@ from typing import Annotated
 import torch
 import typer
 
+from moesaic._files.output import check_output, is_stream
+from moesaic._files.tuning import Entry, Problem, add_entries, read_entries
 from moesaic._native import device_spec
-from moesaic._output import check_output, is_stream
-from moesaic._tuning import Entry, Problem, add_entries, read_entries
 from moesaic.bench import tuner
 from moesaic.bench.display import count_text, time_text
 from moesaic.bench.formats import NO_INPUT_FORMAT

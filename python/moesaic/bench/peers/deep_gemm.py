@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.nn.functional import silu
 
-from moesaic._quantized import quantize_tokens
+from moesaic._weights.quantized import quantize_tokens
 from moesaic.bench.formats import Formats
 from moesaic.bench.peers.peer import Peer, Runner, Settings, Stored, Weights, architecture, two_gemms
 from moesaic.bench.timing import Launch

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from moesaic._quantized import INTEGER_FORMATS, QuantizedTensor
+from moesaic._weights.quantized import INTEGER_FORMATS, QuantizedTensor
 from moesaic.bench.formats import Formats
 from moesaic.bench.peers.peer import Peer, Runner, Settings, Stored, Weights, architecture, two_gemms
 from moesaic.bench.timing import Launch

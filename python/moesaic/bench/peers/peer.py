@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moesaic._quantized import QuantizedTensor
-from moesaic._weights import Matrices
+from moesaic._weights.matrices import Matrices
+from moesaic._weights.quantized import QuantizedTensor
 from moesaic.bench.timing import Launch
 from moesaic.bench.workload import Call, ExpertWorkload, Workload
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from moesaic._quantized import quantize_tokens
+from moesaic._weights.quantized import quantize_tokens
 from moesaic.bench.peers.peer import Peer, Runner, Settings, Stored, Weights
 from moesaic.bench.workload import Call, LinearWorkload, Workload
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from moesaic._layer import Layer
+from moesaic._calls.layer import Layer
 from moesaic._native import lib
 from moesaic.bench.ranks.cluster import Cluster, Tokens
 from moesaic.bench.timing import Launch

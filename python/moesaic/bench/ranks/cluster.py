@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moesaic._experts import ExpertWeights, encode, stack_experts
-from moesaic._moe import MoE
+from moesaic._modules.moe import MoE
 from moesaic._parallel.exchange import Exchange
 from moesaic._parallel.layer import ExpertParallelMoE
 from moesaic._parallel.ranks import ThreadRanks
+from moesaic._weights.experts import ExpertWeights, encode, stack_experts
 from moesaic.bench import formulas
 from moesaic.bench.formats import Formats
 from moesaic.bench.routing import choose_experts

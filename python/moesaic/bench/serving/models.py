@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moesaic._quantized import quantize
+from moesaic._weights.quantized import quantize
 
 _CONFIG_FILE = "config.json"
 _ATTENTION_AND_EXPERTS = r"(self_attn|experts)\.\w+_proj"

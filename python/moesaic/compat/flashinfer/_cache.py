@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import torch
 
-from moesaic._arguments import check_tensors
-from moesaic._watch import Stamp, Watch
+from moesaic._settings.arguments import check_tensors
+from moesaic._weights.watch import Stamp, Watch
 
 _SUSPECT_MISSES = 16  # So many conversions in a row are no reload of a model.
 

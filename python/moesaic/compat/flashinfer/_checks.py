@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from moesaic._arguments import as_name, check_tensors
-from moesaic._quantized import FLOATING_DTYPES, cut_multiple
+from moesaic._settings.arguments import as_name, check_tensors
+from moesaic._weights.quantized import FLOATING_DTYPES, cut_multiple
 
 CODE_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
 # FlashInfer labels the scale bytes of either format as either of the first two.

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from moesaic._arguments import as_flag, as_integer
-from moesaic._config import LinearConfig
-from moesaic._layer import Layer
-from moesaic._linear import is_aligned
-from moesaic._quantized import cut_multiple
-from moesaic._weights import LinearWeights
+from moesaic._calls.layer import Layer
+from moesaic._modules.linear import is_aligned
+from moesaic._settings.arguments import as_flag, as_integer
+from moesaic._settings.config import LinearConfig
+from moesaic._weights.matrices import LinearWeights
+from moesaic._weights.quantized import cut_multiple
 from moesaic.compat.flashinfer import _checks, _layouts
 from moesaic.compat.flashinfer._cache import converted, outside_compiler, refuse_under_capture
 from moesaic.compat.flashinfer._checks import check_axes, check_shape, check_tensor

@@ -12,7 +12,7 @@ import enum
 import torch
 from torch.nn.functional import pad
 
-from moesaic._arguments import as_integer, check_tensors
+from moesaic._settings.arguments import as_integer, check_tensors
 
 _TILE_COLUMNS = 4
 _SHUFFLED_ROWS = 32

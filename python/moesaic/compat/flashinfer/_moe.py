@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moesaic._activation import Activation
-from moesaic._arguments import as_flag, as_integer, as_real
+from moesaic._calls.plan import plan
 from moesaic._native import resolve_device
-from moesaic._plan import plan
-from moesaic._quantized import FLOATING_DTYPES, cut_multiple
+from moesaic._settings.activation import Activation
+from moesaic._settings.arguments import as_flag, as_integer, as_real
+from moesaic._weights.quantized import FLOATING_DTYPES, cut_multiple
 from moesaic.compat.flashinfer import _checks, _layouts
 from moesaic.compat.flashinfer._cache import converted, outside_compiler
 from moesaic.compat.flashinfer._checks import as_choice, as_global_scale, check_shape, check_tensor

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from moesaic._arguments import as_flag, as_integer, as_real
-from moesaic._quantized import quantize
+from moesaic._settings.arguments import as_flag, as_integer, as_real
+from moesaic._weights.quantized import quantize
 from moesaic.compat.flashinfer import _layouts
 from moesaic.compat.flashinfer._checks import (
     as_choice,

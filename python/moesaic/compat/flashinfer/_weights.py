@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moesaic._activation import Activation
-from moesaic._linear import Linear
-from moesaic._moe import MoE
-from moesaic._quantized import QuantizedTensor, cut_multiple
+from moesaic._modules.linear import Linear
+from moesaic._modules.moe import MoE
+from moesaic._settings.activation import Activation
+from moesaic._weights.quantized import QuantizedTensor, cut_multiple
 from moesaic.compat.flashinfer import _layouts
 from moesaic.compat.flashinfer._header import Header
 

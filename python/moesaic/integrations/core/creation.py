@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from moesaic._module import frozen
+from moesaic._modules.packed import frozen
 from moesaic.integrations.core.conventions import Convention, Stored
 from moesaic.integrations.core.experts import ExpertsShape
 from moesaic.integrations.core.linear import LinearShape

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moesaic._activation import Activation
-from moesaic._config import MoeConfig
-from moesaic._experts import STORED_SCALE_FORMATS
-from moesaic._moe import MoE
-from moesaic._plan import supports
+from moesaic._calls.plan import supports
+from moesaic._modules.moe import MoE
+from moesaic._settings.activation import Activation
+from moesaic._settings.config import MoeConfig
+from moesaic._weights.experts import STORED_SCALE_FORMATS
 from moesaic.integrations.core.conventions import Convention
 from moesaic.integrations.core.engine import Engine
 from moesaic.integrations.core.objections import cut_objection

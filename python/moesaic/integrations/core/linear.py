@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moesaic._config import LinearConfig
-from moesaic._experts import STORED_SCALE_FORMATS
-from moesaic._linear import Linear
-from moesaic._plan import supports
-from moesaic._quantized import quantize
-from moesaic._weights import Matrices
+from moesaic._calls.plan import supports
+from moesaic._modules.linear import Linear
+from moesaic._settings.config import LinearConfig
+from moesaic._weights.experts import STORED_SCALE_FORMATS
+from moesaic._weights.matrices import Matrices
+from moesaic._weights.quantized import quantize
 from moesaic.integrations.core.conventions import FP8_BLOCK, Convention
 from moesaic.integrations.core.engine import Engine
 from moesaic.integrations.core.objections import why_linear_is_slower

@@ -2,10 +2,10 @@
 
 import torch
 
-from moesaic._config import PLAIN_FORMATS
+from moesaic._calls.plan import name_or_index
 from moesaic._native import DeviceSpec, lib
-from moesaic._plan import name_or_index
-from moesaic._quantized import cut_multiple
+from moesaic._settings.config import PLAIN_FORMATS
+from moesaic._weights.quantized import cut_multiple
 
 # Models read the weights of other linear layers themselves: routers, convolutions, DeepSeek's kv_b_proj.
 PROJECTIONS = {

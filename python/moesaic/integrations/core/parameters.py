@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from moesaic._config import Config
-from moesaic._layer import Layer
+from moesaic._calls.layer import Layer
+from moesaic._settings.config import Config
 from moesaic.integrations.core.conventions import Convention
 from moesaic.integrations.core.engine import Engine
 

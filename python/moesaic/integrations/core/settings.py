@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from moesaic._quantized import INTEGER_FORMATS, QUANTIZED_FORMATS
+from moesaic._weights.quantized import INTEGER_FORMATS, QUANTIZED_FORMATS
 
 _INPUT_RULES = ("auto", "checkpoint", "none")
 _FLOAT_FORMATS = tuple(format for format in QUANTIZED_FORMATS if format not in INTEGER_FORMATS)

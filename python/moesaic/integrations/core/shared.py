@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from moesaic._shared_experts import SharedExperts
+from moesaic._modules.shared_experts import SharedExperts
 from moesaic.integrations.core.engine import Engine
 from moesaic.integrations.core.linear import PackedLinear
 

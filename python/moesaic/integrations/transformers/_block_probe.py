@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moesaic._activation import Activation
-from moesaic._experts import activate
-from moesaic._route import route
-from moesaic._router import logits_of
+from moesaic._calls.route import route
+from moesaic._modules.router import logits_of
+from moesaic._settings.activation import Activation
+from moesaic._weights.experts import activate
 from moesaic.checkpoints.config import Routing
 from moesaic.integrations.transformers._routing import ROUTERS
 

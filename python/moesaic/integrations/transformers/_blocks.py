@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch.nn.modules import module as torch_modules
 
-from moesaic._block import has_hooks
-from moesaic._block_call import BlockCall, BlockState
-from moesaic._config import PLAIN_FORMATS
-from moesaic._linear import Linear
-from moesaic._module import make_batch_invariant
-from moesaic._moe import MoE
-from moesaic._router import logits_of
-from moesaic._shared_experts import SharedExperts
+from moesaic._modules.block import has_hooks
+from moesaic._modules.block_call import BlockCall, BlockState
+from moesaic._modules.linear import Linear
+from moesaic._modules.moe import MoE
+from moesaic._modules.packed import make_batch_invariant
+from moesaic._modules.router import logits_of
+from moesaic._modules.shared_experts import SharedExperts
+from moesaic._settings.config import PLAIN_FORMATS
 from moesaic.checkpoints.config import Routing
 from moesaic.checkpoints.layer import as_shared_experts
 from moesaic.integrations.transformers._block_probe import (

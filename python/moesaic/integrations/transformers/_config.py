@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
-from moesaic._arguments import as_flag
+from moesaic._settings.arguments import as_flag
 from moesaic.checkpoints.dense import Conversion
 from moesaic.integrations.transformers._version import require_transformers
 

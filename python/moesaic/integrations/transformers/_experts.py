@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from moesaic._activation import Activation
-from moesaic._experts import activate
+from moesaic._settings.activation import Activation
+from moesaic._weights.experts import activate
 
 _TOP_K_KEYS = (
     "num_experts_per_tok",

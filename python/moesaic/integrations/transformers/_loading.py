@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 import torch
 import transformers
 
-from moesaic._config import PLAIN_FORMATS, dtype_name
-from moesaic._experts import PLAIN_DTYPES
 from moesaic._native import resolve_device
+from moesaic._settings.config import PLAIN_FORMATS, dtype_name
+from moesaic._weights.experts import PLAIN_DTYPES
 from moesaic.checkpoints.config import text_fields
 from moesaic.checkpoints.files import Checkpoint
 from moesaic.checkpoints.schemes import read_scheme

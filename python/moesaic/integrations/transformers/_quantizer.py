@@ -9,8 +9,8 @@ import torch
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
-from moesaic._config import PLAIN_FORMATS
-from moesaic._experts import PLAIN_DTYPES
+from moesaic._settings.config import PLAIN_FORMATS
+from moesaic._weights.experts import PLAIN_DTYPES
 from moesaic.checkpoints.files import Shards
 from moesaic.checkpoints.modules import is_quantized
 from moesaic.integrations.transformers._blocks import fuse_blocks

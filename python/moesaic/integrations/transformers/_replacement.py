@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from moesaic._experts import PLAIN_DTYPES, decode
-from moesaic._linear import Linear
-from moesaic._plan import supports
+from moesaic._calls.plan import supports
+from moesaic._modules.linear import Linear
+from moesaic._weights.experts import PLAIN_DTYPES, decode
 from moesaic.checkpoints.config import ExpertsConfig, find_family, read_routing
 from moesaic.checkpoints.convert import as_finite, bytes_per_weight, copy_to
 from moesaic.checkpoints.dense import Conversion, LinearArguments, build_linear, linear_arguments

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from moesaic._config import dtype_name
-from moesaic._experts import PLAIN_DTYPES
-from moesaic._linear import Linear
-from moesaic._moe import MoE
-from moesaic._quantized import QuantizedTensor
+from moesaic._modules.linear import Linear
+from moesaic._modules.moe import MoE
+from moesaic._settings.config import dtype_name
+from moesaic._weights.experts import PLAIN_DTYPES
+from moesaic._weights.quantized import QuantizedTensor
 from moesaic.checkpoints.config import model_type
 from moesaic.checkpoints.convert import convert
 from moesaic.checkpoints.dense import Conversion

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from moesaic._precision import apply_keeping_fp32, without_autocast
-from moesaic._route import route
+from moesaic._calls.route import route
+from moesaic._modules.precision import apply_keeping_fp32, without_autocast
 from moesaic.checkpoints.config import Routing
 
 ROUTERS = ("gate", "router")

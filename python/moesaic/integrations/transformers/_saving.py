@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from moesaic._shared_experts import SharedExperts
+from moesaic._modules.shared_experts import SharedExperts
 from moesaic.checkpoints.dense import Conversion
 from moesaic.checkpoints.draft import Draft, check_unused
 from moesaic.checkpoints.files import Checkpoint

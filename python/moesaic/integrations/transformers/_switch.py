@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.compiler import is_compiling
 
-from moesaic._config import PLAIN_FORMATS
-from moesaic._moe import MoE
-from moesaic._plan import supports
-from moesaic._watch import Watch
+from moesaic._calls.plan import supports
+from moesaic._modules.moe import MoE
+from moesaic._settings.config import PLAIN_FORMATS
+from moesaic._weights.watch import Watch
 from moesaic.integrations.transformers._experts import activation_of, halves, sizes_of, why_not_ours
 
 _COPY = "_moesaic_copy"  # In the module's own dictionary, so no child of it, and no part of its state.

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
-from moesaic._config import PLAIN_FORMATS
-from moesaic._experts import token_dtype
-from moesaic._plan import supports
+from moesaic._calls.plan import supports
+from moesaic._settings.config import PLAIN_FORMATS
+from moesaic._weights.experts import token_dtype
 from moesaic.checkpoints.config import ExpertsConfig
 from moesaic.checkpoints.files import Checkpoint
 from moesaic.checkpoints.integers import StoredIntegers

@@ -9,9 +9,9 @@ from typing import Any, Protocol
 import torch
 
 from moesaic import _reference
-from moesaic._experts import select_expert, stack_experts, stored_bytes
-from moesaic._plan import Plan, plan
-from moesaic._quantized import QuantizedTensor, quantize
+from moesaic._calls.plan import Plan, plan
+from moesaic._weights.experts import select_expert, stack_experts, stored_bytes
+from moesaic._weights.quantized import QuantizedTensor, quantize
 from moesaic.bench import formulas
 from moesaic.bench.accuracy import error_limit
 from moesaic.bench.formats import Formats

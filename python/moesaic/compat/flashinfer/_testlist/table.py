@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from moesaic._output import FileKind, check_output, is_stream, write_output
+from moesaic._files.output import FileKind, check_output, is_stream, write_output
 
 # Those of release 0.6.18, in its order, repeats included. All its routines share them.
 _HEADER = """

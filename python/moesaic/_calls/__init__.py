@@ -1,0 +1,1 @@
+"""Calls into the compiled library: planning them, launching them, and their memory."""

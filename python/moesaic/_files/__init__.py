@@ -1,0 +1,1 @@
+"""The small files that moesaic reads and writes: settings, results and tunings."""

@@ -1,0 +1,1 @@
+"""The layers as torch modules, which own the packed weights."""

@@ -1,0 +1,1 @@
+"""What is fixed when a layer is built, and the checks of Python's own arguments."""

@@ -1,0 +1,1 @@
+"""Weights before they are packed: quantised matrices, and experts made of them."""
