@@ -62,12 +62,17 @@ class Fields:
         return [Fields(value, self.source, f"{self._path}{key}[{idx}].") for idx, value in enumerate(values)]
 
     def refusal(self, key: str, limit: str) -> ValueError:
-        found = _BRIEF.repr(self.values[key]) if key in self.values else "missing"
-        return ValueError(f"{self._path}{key} is {found} in {self.source}, but must be {limit}.")
+        return refusal(self._path + key, self.values.get(key, ...), self.source, limit)
 
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring, _BRIEF.maxlevel = 80, 2
+
+
+def refusal(place: str, value: Any, source: str, limit: str) -> ValueError:
+    """An ellipsis stands for a value that is missing."""
+    found = "missing" if value is ... else _BRIEF.repr(value)
+    return ValueError(f"{place} is {found} in {source}, but must be {limit}.")
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -7,17 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moesaic._files.json import Fields, read_json
+from moesaic._files.json import read_json
 from moesaic._files.output import write_output
 from moesaic._modules.packed import PackedModule
-from moesaic._native import GPU_ENGINES, DeviceSpec, device_spec, lib
+from moesaic._native import DeviceSpec, device_spec, lib
 from moesaic._settings.config import Config, Hints, MoeConfig
 
 KIND = "moesaic tuning"
 VERSION = 1  # Rises when a field is removed or changes its meaning.
-
-_FLAGS = ("deals_tasks", "rounds_in_tiles")
-_SIZES = ("stages", "tile_tokens", "tile_rows", "k_parts")
 
 
 class Problem(NamedTuple):
@@ -85,18 +82,21 @@ def load_tuning(module: torch.nn.Module, path: str | os.PathLike[str]) -> int:
 def read_entries(path: str | os.PathLike[str]) -> list[Entry]:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path is {path!r}, but must be a string or a path.")
-    fields = Fields(read_json(Path(path).expanduser()), os.fspath(path))
-    if fields.values.get("kind") is None or fields.name("kind") != KIND:
-        raise ValueError(f"{os.fspath(path)} is not a tuning file. Make one with `moesaic tune`.")
-    if (version := fields.size("version")) > VERSION:
+    from moesaic._files import schema, tuning_schema  # Importing the package does not pay for these.
+
+    document, name = read_json(Path(path).expanduser()), os.fspath(path)
+    if str(document.get("kind")).strip().lower() != KIND:
+        raise ValueError(f"{name} is not a tuning file. Make one with `moesaic tune`.")
+    if (version := schema.validated({"version": schema.integer(1)}, document, name)["version"]) > VERSION:
         raise ValueError(
-            f"{os.fspath(path)} has version {version}, but moesaic {lib.version()} reads up to {VERSION}. "
+            f"{name} has version {version}, but moesaic {lib.version()} reads up to {VERSION}. "
             "Update moesaic, or tune again into another file."
         )
     try:
-        return [_read_entry(entry) for entry in fields.sections("entries")]
+        entries = tuning_schema.entries_of(document, name)
     except ValueError as error:
         raise ValueError(f"{error} Mend the file, or tune again into another.") from None
+    return [_from_json(entry) for entry in entries]
 
 
 def add_entries(path: Path, entries: list[Entry]) -> None:
@@ -111,47 +111,10 @@ def _to_json(entry: Entry) -> dict[str, Any]:
     return entry._asdict() | {"device": entry.device._asdict(), "problem": entry.problem._asdict()}
 
 
-def _read_entry(fields: Fields) -> Entry:
-    device, problem = fields.section("device"), fields.section("problem")
-    return Entry(
-        DeviceSpec(
-            _text(device, "name"),
-            *(device.size(key, least=0) for key in ("architecture", "num_sms", "shared_bytes")),
-        ),
-        Problem(
-            _text(problem, "kind").lower(),
-            _text(problem, "format").lower(),
-            problem.name("input_format") or None,
-            _text(problem, "sizes").lower(),
-        ),
-        fields.size("top_k"),
-        fields.size("num_tokens"),
-        _read_hints(fields.section("hints")),
-        fields.positive("default_us", 1.0),
-        fields.positive("tuned_us", 1.0),
-    )
-
-
-def _text(fields: Fields, key: str) -> str:
-    if not (text := fields.optional(key, "")):
-        raise fields.refusal(key, "a name")
-    return text
-
-
-def _read_hints(fields: Fields) -> Hints:
-    hints: Hints = {}
-    for key in filter(fields.has, fields.values):
-        if key in _SIZES:
-            hints[key] = fields.size(key)
-        elif key in _FLAGS:
-            hints[key] = fields.optional(key, False)
-        elif key != "engine":
-            raise fields.refusal(key, f"left out: the hints are {', '.join(('engine', *_FLAGS, *_SIZES))}")
-        elif fields.name(key) in GPU_ENGINES:
-            hints[key] = fields.name(key)
-        else:
-            raise fields.refusal(key, f"one of {', '.join(GPU_ENGINES)}")
-    return hints
+def _from_json(entry: dict[str, Any]) -> Entry:
+    device = DeviceSpec._make(entry["device"][key] for key in DeviceSpec._fields)
+    problem = Problem._make(entry["problem"].get(key) or None for key in Problem._fields)
+    return Entry._make(entry[key] for key in Entry._fields)._replace(device=device, problem=problem)
 
 
 def _ranges_of(entries: list[Entry]) -> list[Hints]:

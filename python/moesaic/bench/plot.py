@@ -1,7 +1,6 @@
 """Time against tokens, with the floor and the peers. It draws from a report's JSON, and so needs no GPU."""
 
 import io
-import json
 import math
 import statistics
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from importlib import import_module, util
 from pathlib import Path
 from typing import Any
 
+from moesaic._files.json import read_json
 from moesaic._files.output import FileKind, check_output, write_output
 from moesaic.bench.contenders import TORCH_PEERS
 from moesaic.bench.formats import Formats
@@ -74,18 +74,21 @@ def check_plot(path: str) -> None:
 
 def plot_file(json_path: str, path: str, save_models: Callable[[Any, str], None]) -> None:
     """The file may be of any release, or damaged. `save_models` draws one of whole models."""
+    from moesaic.bench import schemas  # Measuring does not pay for this.
+
     try:
-        document = json.loads(Path(json_path).read_bytes())
-        version = document["version"]
-        if version == JSON_VERSION and "models" in document:
-            return save_models(document, path)
-        title, groups = read_report(document) if version == JSON_VERSION else ("", {})
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        document = read_json(Path(json_path))
+        if (version := document.get("version", JSON_VERSION)) == JSON_VERSION:
+            document = schemas.checked(document, "it")
+    except ValueError as error:
         raise ValueError(
-            f"{json_path} is not what `moesaic bench --json` writes without --ranks ({error!r})."
+            f"{json_path} is not what `moesaic bench --json` writes without --ranks: {error}"
         ) from error
     if version != JSON_VERSION:
         raise ValueError(f"{json_path} has version {version!r}, but this release reads {JSON_VERSION}.")
+    if "models" in document:
+        return save_models(document, path)
+    title, groups = read_report(document)
     if not groups:
         raise ValueError(f"{json_path} holds no measured cell, so there is nothing to plot.")
     return save(title, groups, path)
@@ -106,18 +109,15 @@ def read_report(document: dict[str, Any]) -> tuple[str, Groups]:
         title += ", batch-invariant" if document.get("batch_invariant") else ""
         title += ", skewed routing" if cell.get("routing") == SKEWED else ""
         panel = groups.setdefault(printable(title), {}).setdefault(printable(cell["shape"]["name"]), Panel())
-        tokens = math.ceil(checked_positive(cell["tokens"]))
-        panel.ours[tokens], panel.floor[tokens] = (
-            checked_positive(cell["us"]),
-            checked_positive(cell["floor"]["us"]),
-        )
+        tokens = math.ceil(cell["tokens"])
+        panel.ours[tokens], panel.floor[tokens] = cell["us"], cell["floor"]["us"]
         for name, peer in cell["peers"].items():
             if "us" in peer:
                 curve = panel.peers.setdefault(_series(printable(name), peer.get("recorded", False)), {})
-                curve[tokens] = min(checked_positive(peer["us"]), curve.get(tokens, math.inf))
+                curve[tokens] = min(peer["us"], curve.get(tokens, math.inf))
         for name, series in _BESIDE_A_BLOCK.items() if "block" in cell else ():
             if "us" in (part := cell["block"][name]):
-                panel.peers.setdefault(series, {})[tokens] = checked_positive(part["us"])
+                panel.peers.setdefault(series, {})[tokens] = part["us"]
     return printable(document["device"]["name"]), groups
 
 
@@ -232,9 +232,3 @@ def _series(name: str, is_recorded: bool) -> Series:
 def printable(value: Any) -> str:
     """XML has no way to hold a control character."""
     return "".join(char if char.isprintable() else "?" for char in str(value)) or "?"
-
-
-def checked_positive(value: Any) -> float:
-    if not 1e-6 < value < 1e12:
-        raise ValueError(f"{value} is no time and no batch size")
-    return float(value)

@@ -94,6 +94,10 @@ def test_a_name_stays_text(moesaic, document, tmp_path, fonts):
         ("", "is not what"),
         ("[1]", "is not what"),
         ('{"version": 1, "cells": [{"us": 1}]}', "is not what"),
+        (
+            '{"version": 1, "device": {"name": "a"}, "cells": [1]}',
+            "cells[0] is 1 in it, but must be an object",
+        ),
         ('{"version": 2}', "has version 2, but this release reads 1"),
         ('{"version": 1, "device": {"name": "a"}, "cells": [{"skipped": "b"}]}', "no measured cell"),
     ],

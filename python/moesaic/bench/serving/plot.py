@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from moesaic.bench.plot import INK, OUR_COLOUR, checked_positive, printable, save_figure
+from moesaic.bench.plot import INK, OUR_COLOUR, printable, save_figure
 from moesaic.bench.serving.report import engine_label, medians
 
 _STOCK_COLOUR, _BAR = "#b5b5b5", 0.36
@@ -22,9 +22,7 @@ def draw(report: dict[str, Any]) -> Any:
     panels = figure.subplots(1, len(labels), sharey=True, squeeze=False)[0]
     rows = range(len(models))
     for idx, (axes, label) in enumerate(zip(panels, labels, strict=True)):
-        stock, ours = zip(
-            *(map(checked_positive, medians(model["cases"][idx])) for model in models), strict=True
-        )
+        stock, ours = zip(*(medians(model["cases"][idx]) for model in models), strict=True)
         theirs = axes.barh([row - _BAR / 2 for row in rows], stock, _BAR, color=_STOCK_COLOUR)
         mine = axes.barh([row + _BAR / 2 for row in rows], ours, _BAR, color=OUR_COLOUR)
         gains = [f"{b / a:.2f}x" for a, b in zip(stock, ours, strict=True)]
