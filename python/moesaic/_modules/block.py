@@ -49,7 +49,8 @@ class MoEBlock(torch.nn.Module):
         self._check_parts(local)
         router.batch_invariant |= local.batch_invariant
         if self._why_in_parts() is None:
-            self._call().plan(1)  # Refuses parts that do not fit together, before any is changed.
+            # Refuses parts that do not fit together, before any is changed.
+            self._call(self._shared_apart()).plan(1)
             if isinstance(shared, SharedExperts) and isinstance(experts, MoE):
                 shared._cut_like(experts)
 
@@ -77,10 +78,11 @@ class MoEBlock(torch.nn.Module):
         if self._why_in_parts() is not None:
             return self._run_in_parts(x, input_ids, is_padding, topk_ids, topk_weights, out, workspace)
         self._check_inputs(x, is_padding)
-        if (shared := self._shared_apart()) is None:
-            return self._call().launch(x, is_padding, topk_ids, topk_weights, out, workspace)
-        shared_output = _shared_output(shared, x)  # First, since `out` may be `x`.
-        return self._call().launch(x, is_padding, topk_ids, topk_weights, out, workspace).add_(shared_output)
+        call = self._call(apart := self._shared_apart())
+        if apart is None:
+            return call.launch(x, is_padding, topk_ids, topk_weights, out, workspace)
+        shared_output = _shared_output(apart, x)  # First, since `out` may be `x`.
+        return call.launch(x, is_padding, topk_ids, topk_weights, out, workspace).add_(shared_output)
 
     def plan(self, num_tokens: int) -> BlockPlan:
         """How a batch of this size runs."""
@@ -93,8 +95,8 @@ class MoEBlock(torch.nn.Module):
             else:
                 experts, workspace_bytes = layer.plan(num_tokens), layer.workspace_bytes()
             return BlockPlan(experts, None, f"Each part runs apart, because {reason}.", workspace_bytes)
-        plan = self._call().plan(num_tokens)
-        if self._shared_apart() is None:
+        plan = self._call(apart := self._shared_apart()).plan(num_tokens)
+        if apart is None:
             return plan
         reason = (
             "they are separate linear layers" if isinstance(self.shared, LinearMlp) else "they have hooks"
@@ -150,11 +152,11 @@ class MoEBlock(torch.nn.Module):
         shared = self.shared
         return None if isinstance(shared, SharedExperts) and not has_hooks(shared) else shared
 
-    def _call(self) -> BlockCall:
+    def _call(self, shared_apart: torch.nn.Module | None) -> BlockCall:
         # Straight from the modules' tables, which is microseconds quicker than through their attributes.
         modules: Any = self._modules
-        router, experts, shared = modules["router"], modules["experts"], modules.get("shared")
-        shared = shared if self._shared_apart() is None else None
+        router, experts = modules["router"], modules["experts"]
+        shared = modules.get("shared") if shared_apart is None else None
         tensors = router._buffers
         state = BlockState(
             experts._parameters["packed"],

@@ -68,19 +68,6 @@ class Linear(PackedModule[LinearConfig]):
             if weights.bias is not None:
                 self._torch_bias = frozen(weights.bias.to(self.weight, copy=True))
 
-    @classmethod
-    def _without_weights(cls, config: LinearConfig, device: torch.device, batch_invariant: bool) -> "Linear":
-        """For a state dict to fill."""
-        if dtype := next((dtype for dtype, name in PLAIN_FORMATS.items() if name == config.format), None):
-            weight = torch.zeros(config.out_features, config.in_features, dtype=dtype, device=device)
-            bias = weight.new_zeros(config.out_features) if config.has_bias else None
-            return cls(weight, bias=bias, batch_invariant=batch_invariant)
-        layer = cls.__new__(cls)
-        PackedModule.__init__(layer, config, device, None, None, batch_invariant=batch_invariant)
-        layer.register_parameter("weight", None)
-        layer.register_parameter("_torch_bias", None)
-        return layer
-
     @property
     def in_features(self) -> int:
         return self._config.in_features

@@ -9,8 +9,7 @@ from moesaic._modules.precision import KeepsFp32
 from moesaic._modules.router import logits_of
 from moesaic._modules.shared_experts import SharedExperts
 from moesaic._settings.activation import Activation
-from moesaic._settings.config import LinearConfig
-from moesaic._weights.experts import activate, token_dtype
+from moesaic._weights.experts import STORED_SCALE_FORMATS, activate, encode, token_dtype
 
 
 class LinearMlp(KeepsFp32):
@@ -40,10 +39,14 @@ class LinearMlp(KeepsFp32):
         whole = shared._whole
 
         def empty(in_features: int, out_features: int, has_bias: bool) -> Linear:
-            config = LinearConfig(
-                whole.format, whole.input_format, in_features, out_features, has_bias=has_bias
+            zeros = torch.zeros((), dtype=torch.bfloat16, device=shared.packed.device)
+            return Linear(
+                encode(zeros.expand(out_features, in_features), whole.format),
+                bias=zeros.expand(out_features) if has_bias else None,
+                input_format=whole.input_format,
+                input_scale=1.0 if whole.input_format in STORED_SCALE_FORMATS else None,
+                batch_invariant=shared.batch_invariant,
             )
-            return Linear._without_weights(config, shared.packed.device, shared.batch_invariant)
 
         gate = (
             None

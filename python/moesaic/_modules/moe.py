@@ -1,12 +1,14 @@
 """The expert layer, as a torch module."""
 
+from typing import Any
+
 import torch
 from torch.compiler import is_compiling
 
 from moesaic._calls.layer import Layer, Tokens
 from moesaic._calls.ops import traced_output, traced_tokens
 from moesaic._calls.plan import Plan
-from moesaic._modules.packed import PackedModule, blame_arguments, choose_device
+from moesaic._modules.packed import PackedModule, blame_arguments, choose_device, frozen
 from moesaic._settings.activation import Activation
 from moesaic._settings.arguments import as_integer, check_tensors
 from moesaic._settings.config import MoeConfig
@@ -115,17 +117,21 @@ class MoE(ExpertsModule):
         self._set_expert_map(expert_map)
         self._layer.pack(weights, self.packed)
 
-    @classmethod
-    def _unwritten(cls, config: MoeConfig, device: torch.device, expert_map: torch.Tensor | None) -> "MoE":
-        """For a loader that holds only some experts at a time, and gives each run of them to `_write`."""
-        moe = cls.__new__(cls)
-        ExpertsModule.__init__(moe, config, device, None, None)
-        moe._set_expert_map(expert_map)
-        return moe
+    def _grow(self, num_experts: int, expert_map: torch.Tensor | None) -> None:
+        """For a loader that holds only some experts at a time, and gives each further run to `_write`."""
+        if num_experts > self.num_experts:
+            first = self.packed
+            self._config = self._config._replace(num_experts=num_experts)
+            self._layer = self._bind(self._layer.device)
+            self.packed = frozen(self._layer.new_packed())
+            self.packed[: len(first)] = first
+        self._set_expert_map(expert_map)
 
-    def _write(self, run: slice, weights: MoeWeights) -> None:
+    def _write(self, run: slice, **weights: Any) -> None:
         rows = self.packed[run]
-        Layer(self._config._replace(num_experts=len(rows)), self._layer.device).pack(weights, rows)
+        Layer(self._config._replace(num_experts=len(rows)), self._layer.device).pack(
+            MoeWeights(**weights), rows
+        )
 
     def _set_expert_map(self, expert_map: torch.Tensor | None) -> None:
         if expert_map is not None:

@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, reduce
-from typing import Any
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 import torch
 
 from moesaic._modules.moe import MoE
 from moesaic._settings.config import PLAIN_FORMATS
 from moesaic._weights.experts import STORED_SCALE_FORMATS, select_expert
-from moesaic._weights.matrices import Matrices, MoeWeights
+from moesaic._weights.matrices import Matrices
 from moesaic.checkpoints.config import ExpertsConfig
 from moesaic.checkpoints.convert import EVERYTHING, convert, stack
 from moesaic.checkpoints.families import Layout, Matrix
@@ -19,6 +20,7 @@ from moesaic.checkpoints.inputs import AUTO, choose_input_format
 from moesaic.checkpoints.modules import StoredModule, find_key, in_order_of, read_module
 from moesaic.checkpoints.share import WHOLE, Share, Split, find_share
 
+T = TypeVar("T")
 _LEAST_RUN_WEIGHTS = 1 << 23
 
 
@@ -78,7 +80,7 @@ class ExpertsReader:
         input_scales = self._input_scales() if input_format in STORED_SCALE_FORMATS else None
         biases, expert_map = self.biases(format), share.expert_map(self.config.num_experts)
 
-        def write(moe: MoE | None, run: slice) -> MoE:
+        def read(run: slice, take: Callable[..., T]) -> T:
             part = share._replace(experts=share.experts[run])
             arguments: dict[str, Any] = {
                 role: self._stacked(role, format, part, advance) for role in self._roles
@@ -86,20 +88,26 @@ class ExpertsReader:
             arguments |= {name: bias[run] for name, bias in biases.items() if bias is not None}
             if input_scales is not None:
                 arguments["input_scales"] = [each[run] if each.dim() else each for each in input_scales]
-            try:
-                weights = MoeWeights(**arguments)
-                if moe is None:
-                    config = weights.config(self.config.activation, input_format)
-                    moe = MoE._unwritten(
-                        config._replace(num_experts=len(share.experts)), self._device, expert_map
-                    )
-                moe._write(run, weights)
-            except ValueError as error:
-                raise ValueError(f"Cannot load {self._experts_place(part)}: {error}") from error
-            return moe
+            with self._blamed(part):
+                return take(**arguments)
 
         first, *later = self._runs()
-        return reduce(write, later, write(None, first))
+        build = partial(
+            MoE, activation=self.config.activation, input_format=input_format, device=self._device
+        )
+        moe = read(first, build)
+        with self._blamed(share):
+            moe._grow(len(share.experts), expert_map)
+        for run in later:
+            read(run, partial(moe._write, run))
+        return moe
+
+    @contextmanager
+    def _blamed(self, share: Share) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise ValueError(f"Cannot load {self._experts_place(share)}: {error}") from error
 
     def _runs(self) -> list[slice]:
         """A large layer is packed a quarter at a time, so that it is never held twice.
