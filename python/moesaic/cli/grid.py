@@ -103,6 +103,8 @@ def _note_absent_peers(report: Report, peers: AskedPeers) -> None:
         return
     if idle := [name for name in peers.libraries if name not in (TORCH, *report.libraries)]:
         print(f"Not timed, for want of such a layer on this device: {', '.join(idle)}.", file=sys.stderr)
+    if "flashinfer" in idle:
+        print("`moesaic bench --serve` times the FlashInfer layers that an engine chooses.", file=sys.stderr)
     missing = [name for name in LIBRARIES if name not in peers.libraries]
     if missing and peers.libraries and not peers.are_named:
         print(f"Not installed, and so not timed: {', '.join(missing)}.", file=sys.stderr)

@@ -56,7 +56,7 @@ EngineOption = Annotated[
     typer.Option(
         "--engine",
         metavar="ENGINE",
-        help="On a GPU, mma, wgmma, wgmma_wide or block_scaled. Default: the planner's choice.",
+        help=f"On a GPU, one of {', '.join(_native.GPU_ENGINES)}. Default: the planner's choice.",
     ),
 ]
 InputFormatOption = Annotated[

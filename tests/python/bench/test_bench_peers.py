@@ -39,8 +39,6 @@ def outcomes_of(name, shape, formats, device, num_tokens=5):
     [
         *(("vllm-marlin", shape, "nvfp4") for shape in (EXPERTS, RANK, LINEAR)),
         *(("vllm-triton", shape, formats) for shape in (EXPERTS, RANK) for formats in ("bf16", FP8)),
-        *(("flashinfer-cutlass", RANK, formats) for formats in ("bf16", FP8, "mxfp4", "nvfp4:nvfp4")),
-        ("flashinfer-cutlass", RAGGED, "nvfp4:nvfp4"),
         *((name, RAGGED, each) for name in ("flashinfer-b12x", "b12x") for each in ("nvfp4", "nvfp4:nvfp4")),
         ("humming", LINEAR, "nvfp4"),
         ("deepgemm", LINEAR, FP8),
@@ -55,7 +53,7 @@ def test_an_adapter_hands_over_our_layer(monkeypatch, name, shape, formats):
     assert isinstance(outcome, Measurement), outcome
     assert timed_name == (name + "-gemms" if name == "deepgemm-grouped" else name)
     assert not [reason for reason in outcome.other_settings.values() if isinstance(reason, str)]
-    if not name.startswith("deepgemm"):  # The others' models round only their output.
+    if not name.startswith(("deepgemm", "flashinfer")):  # The others' models round only their output.
         assert 0 < outcome.error < 2**-8
 
 
@@ -80,7 +78,7 @@ def test_a_library_that_cannot_be_imported_is_left_out(monkeypatch, name):
     library = peers.PEERS[name].library
     for module_name in [library, *(each for each in sys.modules if each.startswith(f"{library}."))]:
         monkeypatch.setitem(sys.modules, module_name, None)
-    formats = FP8 if name in ("vllm-triton", "flashinfer-cutlass") or "deepgemm" in name else "nvfp4"
+    formats = FP8 if name == "vllm-triton" or "deepgemm" in name else "nvfp4"
     (outcome,) = outcomes_of(name, EXPERTS, formats, CPU).values()
     assert outcome.reason.startswith("ModuleNotFoundError")
 
@@ -231,6 +229,7 @@ def test_a_library_that_is_named_and_not_timed_is_no_secret(moesaic, monkeypatch
     assert (status, "humming-kernels is not installed" in err) == (2, True)
     monkeypatch.setattr(options, "is_installed", lambda library: True)
     assert moesaic(*case).err == "Not timed, for want of such a layer on this device: humming.\n"
+    assert "`moesaic bench --serve`" in moesaic(*case[:-1], "flashinfer").err
 
 
 @pytest.mark.gpu

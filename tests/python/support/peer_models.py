@@ -3,13 +3,13 @@
 They show that an adapter hands over the layer that we run. They cannot show that the library takes it.
 """
 
-import contextlib
 from types import SimpleNamespace
 
 import torch
 from torch.nn.functional import silu
 
 import moesaic as ms
+from moesaic.compat import flashinfer as compat
 
 
 def nvfp4(data, scales, global_scale):
@@ -75,41 +75,8 @@ def vllm():
 
 
 def flashinfer():
-    """Its inputs are multiplied by a factor, or divided by a scale, that the alphas have to undo."""
-
-    def cutlass_fused_moe(x, ids, shares, w1, w2, dtype, scales, *, output, ep_size, ep_rank, **flags):
-        if flags.get("use_w4_group_scaling"):
-            gemms = [
-                ms.QuantizedTensor("mxfp4", *own).dequantize() for own in zip((w1, w2), scales, strict=True)
-            ]
-        elif flags.get("use_deepseek_fp8_block_scale") or not scales:
-            gemms = map(fp8, (w1, w2), scales or (None, None))
-        else:
-            gemms = [
-                swizzled_nvfp4(data, blocks, alpha * factor)
-                for data, (factor, blocks, alpha) in ((w1, scales[:3]), (w2, scales[3:]))
-            ]
-        output.copy_(pair_rows(x, *gemms, ids - ep_rank * len(w1), shares, is_up_first=True).sum(1))
-
-    def b12x_fused_moe(x, w1, sf1, w2, sf2, ids, shares, num_experts, top_k, *, output, **options):
-        second_scale = options["w2_alpha"] / options.get("fc2_input_scale", 1)
-        gemms = swizzled_nvfp4(w1, sf1, options["w1_alpha"]), swizzled_nvfp4(w2, sf2, second_scale)
-        output.copy_(pair_rows(x, *gemms, ids, shares, is_up_first=True).sum(1))
-
-    return {
-        "flashinfer": SimpleNamespace(
-            cutlass_fused_moe=cutlass_fused_moe,
-            b12x_fused_moe=b12x_fused_moe,
-            autotune=contextlib.nullcontext,
-        ),
-        "flashinfer.fused_moe": SimpleNamespace(
-            interleave_moe_weights_for_sm90_mixed_gemm=lambda data, kind: data,
-            interleave_moe_scales_for_sm90_mixed_gemm=lambda scales: scales,
-        ),
-        "flashinfer.cute_dsl.utils": SimpleNamespace(
-            convert_sf_to_mma_layout=lambda scales, m, k, num_groups: scales.view(num_groups, -1)
-        ),
-    }
+    """Our own version of its calls, whose arguments are tested against FlashInfer's."""
+    return dict.fromkeys(["flashinfer", "flashinfer.cute_dsl.utils"], compat)
 
 
 def deep_gemm():
