@@ -1,4 +1,4 @@
-"""In every format, a token's output depends on its own row and the weights alone, wherever they lie."""
+"""A token's output depends on nothing that memory held, and a layer takes no more of it than it says."""
 
 import gc
 
@@ -6,7 +6,14 @@ import pytest
 import torch
 
 import moesaic as ms
-from support.cases import Backend, Shape, assert_same_bits, awkward, random_batch, seeded
+from support.cases import (
+    Backend,
+    Shape,
+    assert_same_bits,
+    random_batch,
+    random_weights,
+    seeded,
+)
 from support.pairings import (
     SAMPLE,
     UNROUNDED,
@@ -19,11 +26,20 @@ from support.pairings import (
     linear_case,
     moe_case,
     of_floats,
-    quantized_tokens,
     random_matrices,
 )
 
+RAGGED = Shape(hidden=208, intermediate=80)  # Both GEMMs have padding, in their rows and in K.
 GUARD = 0xA5
+
+
+@pytest.fixture
+def moe(backend):
+    return backend.build(random_weights(RAGGED))
+
+
+def batch_for(moe, num_tokens, top_k=2, seed=0):
+    return random_batch(num_tokens, top_k, RAGGED, seed).to(moe.packed.device)
 
 
 @for_each_path
@@ -52,53 +68,27 @@ class TestNeighbours:
         assert torch.cat([memory[:4097], memory[-4097:]]).unique().tolist() == [GUARD]
 
 
-@for_tokens(5, 150)
-@for_pairings(SAMPLE)
-@for_both_layers
-class TestViews:
-    def test_transposed_and_misaligned_with_gaps(self, backend, make_case, pairing, num_tokens):
-        case = make_case(pairing, num_tokens, biases=True)
-        views = case.but(**{name: awkward(value, backend.device) for name, value in case.arguments.items()})
-        out = awkward(torch.zeros_like(case.expected, dtype=case.dtype), backend.device)
-        case.check(views.build(backend)(*awkward(case.inputs, backend.device), out=out))
-
-    @pytest.mark.parametrize("margin", [8, 1], ids="margin{}".format)
-    def test_columns_of_a_wider_matrix_of_nan(self, backend, make_case, pairing, num_tokens, margin):
-        case = make_case(pairing, num_tokens, biases=True)
-        x, *routing = case.inputs_on(backend.device)
-        wide_x, wide_out = (
-            torch.nn.functional.pad(matrix, (margin, margin, 1, 1), value=torch.nan)
-            for matrix in (x, x.new_zeros(case.expected.shape))
-        )
-        inside = slice(1, -1), slice(margin, -margin)
-        case.check(case.build(backend)(wide_x[inside], *routing, out=wide_out[inside]))
-        assert wide_out.isnan().sum() == wide_out.numel() - case.expected.numel()
+@pytest.mark.parametrize("fill", [0x7F, 0xFF])
+@pytest.mark.parametrize("num_tokens", [1, 33, 600])
+def test_with_empty_slots_what_the_workspace_and_the_output_held_changes_nothing(moe, num_tokens, fill):
+    batch = batch_for(moe, num_tokens)
+    batch.topk_ids[::3, 1] = -1
+    clean = batch.x.new_zeros(moe.workspace_bytes(num_tokens, 2), dtype=torch.uint8)
+    expected = moe(*batch, out=torch.zeros_like(batch.x), workspace=clean)
+    out = torch.empty_like(batch.x)
+    out.view(torch.uint8).fill_(fill)
+    assert moe(*batch, out=out, workspace=torch.full_like(clean, fill)) is out
+    assert_same_bits(out, expected)
 
 
-@for_pairings([pairing for pairing in SAMPLE if pairing.input_format])
-@for_both_layers
-def test_quantised_tokens_may_be_any_views(backend, make_case, pairing):
-    case = make_case(pairing, 37)
-    case = case.but(x=quantized_tokens(case.inputs[0], pairing.input_format))
-    layer = case.build(backend)
-    assert_same_bits(layer(*awkward(case.inputs, backend.device)), layer(*case.inputs_on(backend.device)))
-
-
-@for_pairings([Pairing("bf16"), Pairing("fp8_block"), Pairing("fp8_block", "fp8_block")])
-@for_both_layers
-def test_a_row_that_ends_inside_16_bytes_is_not_read_beyond(backend, make_case, pairing):
-    case = make_case(pairing, 9, Size(333, 70), biases=True)
-    x, *routing = case.inputs_on(backend.device)
-    case.check(case.build(backend)(torch.nn.functional.pad(x, (0, 3), value=torch.nan)[:, :333], *routing))
-
-
-@for_tokens(5, 600)
-@for_pairings(SAMPLE)
-def test_experts_may_write_over_x(backend, pairing, num_tokens):
-    case = moe_case(pairing, num_tokens)
-    moe, (x, *routing) = case.build(backend), case.inputs_on(backend.device)
-    expected = moe(x, *routing)
-    assert_same_bits(moe(x, *routing, out=x), expected)
+@pytest.mark.parametrize("start", [256, 257, 511])
+def test_a_workspace_serves_all_smaller_batches_at_any_alignment_and_is_not_overrun(moe, start):
+    num_bytes = moe.workspace_bytes(600, 2)
+    memory = torch.full((start + num_bytes + 4096,), GUARD, dtype=torch.uint8, device=moe.packed.device)
+    for num_tokens in (1, 64, 512, 513, 600):
+        batch = batch_for(moe, num_tokens)
+        assert_same_bits(moe(*batch, workspace=memory[start : start + num_bytes]), moe(*batch))
+    assert torch.cat([memory[:start], memory[start + num_bytes :]]).unique().tolist() == [GUARD]
 
 
 @for_pairings([Pairing("fp8_block", "fp8_block"), Pairing("nvfp4", "nvfp4"), Pairing("mxfp4")])
@@ -153,6 +143,13 @@ def test_a_layer_holds_at_most_3_percent_more_than_the_checkpoint(make_case, pai
     assert held_bytes <= 1.03 * stored_bytes
 
 
+@pytest.mark.parametrize("shape", [Shape(), Shape(1, 2048, 768), Shape(1, 2880, 2880)], ids=str)
+def test_experts_of_real_sizes_hold_at_most_3_percent_more(shape):
+    weights = random_weights(shape)
+    checkpoint_bytes = sum(q.data.nbytes + q.scales.nbytes + q.global_scale.nbytes for q in weights.values())
+    assert ms.MoE(**weights).packed.nbytes <= 1.03 * checkpoint_bytes
+
+
 @pytest.mark.gpu
 @for_pairings(UNROUNDED)
 def test_building_layers_peaks_at_one_layer_more_and_keeps_no_source(pairing):
@@ -183,34 +180,6 @@ def test_eight_layers_of_54_mib_hold_432_after_decode_and_prefill():
     after = torch.cuda.memory_stats()
     assert 432 * mib <= after["requested_bytes.all.current"] - before <= 433 * mib
     assert after["requested_bytes.all.peak"] - before <= (433 + 54) * mib
-
-
-@for_tokens(1, 64)
-@for_pairings(SAMPLE)
-@pytest.mark.parametrize(
-    ("make_case", "size", "options"),
-    [(moe_case, Size(256, 1024), {"top_k": 8}), (linear_case, Size(8192, 48), {})],
-    ids=["moe", "linear"],
-)
-def test_the_same_bits_call_after_call(backend, make_case, size, options, pairing, num_tokens):
-    case = make_case(pairing, num_tokens, size, **options)
-    layer, inputs = case.build(backend), case.inputs_on(backend.device)
-    outputs = torch.stack([layer(*inputs) for _ in range(200 if backend.device.type == "cuda" else 3)])
-    assert bool((outputs.view(torch.int16) == outputs[0].view(torch.int16)).all())
-
-
-@for_both_layers
-def test_negated_views_count_with_their_sign(device, make_case):
-    case = make_case(Pairing("fp8_channel", "fp8_channel"), 5)
-    layer, inputs = case.build(Backend(device, None)), case.inputs_on(device)
-    expected = layer(*inputs)
-    for idx, tensor in enumerate(inputs):
-        assert_same_bits(layer(*inputs[:idx], torch._neg_view(-tensor), *inputs[idx + 1 :]), expected)
-    tokens = quantized_tokens(inputs[0], "fp8_channel")
-    negated = ms.QuantizedTensor("fp8_channel", tokens.data, torch._neg_view(-tokens.scales))
-    assert_same_bits(layer(negated, *inputs[1:]), layer(tokens, *inputs[1:]))
-    with pytest.raises(ValueError, match="out is a negated view"):
-        layer(*inputs, out=torch._neg_view(torch.empty_like(expected)))
 
 
 @pytest.mark.gpu

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import moesaic as ms
 from moesaic import _reference
 from support.cases import Shape, assert_close, assert_same_bits, random_batch, random_weights
 from support.pairings import SAMPLE, Pairing, Size, for_both_layers, for_pairings, for_tokens
@@ -64,3 +65,21 @@ def test_tokens_times_a_stride(backend, make_case, pairing, num_tokens):
     rows = x.new_empty((num_tokens - 1) * stride + 128).as_strided((num_tokens, 128), (stride, 1))
     far_x, far_out = rows[:, :64].copy_(x), rows[:, 64:].fill_(torch.nan)
     assert_same_bits(layer(far_x, *routing, out=far_out).contiguous(), layer(x, *routing))
+
+
+@pytest.mark.gpu
+def test_weights_beyond_32_bit_offsets():
+    if torch.cuda.mem_get_info()[0] < 16 << 30:
+        pytest.skip("Needs 16 GiB of free GPU memory.")
+    num_experts, size = 72, 8192  # Over 2^32 weights in a stack, and over 2^31 bytes.
+    generator = torch.Generator("cuda").manual_seed(0)
+    matrix = torch.randn(size, size, device="cuda", generator=generator).div(size**0.5).bfloat16()
+    q = ms.quantize(matrix.expand(num_experts, size, size), "nvfp4")
+    moe = ms.MoE(gate=q, up=q, down=q)
+    assert torch.equal(moe.packed[-1], moe.packed[0])
+
+    x, ids, weights = random_batch(4, 1, Shape(1, size, size)).to("cuda")
+    expected = moe(x, ids, weights)
+    assert expected.isfinite().all()
+    assert expected.count_nonzero() > 0
+    assert_same_bits(moe(x, ids + num_experts - 1, weights), expected)

@@ -1,12 +1,21 @@
-"""In every format, weights can be replaced in place, moved, copied and saved."""
+"""Layers as torch modules: their weights can be replaced in place, moved, copied and saved."""
 
 import copy
 import pickle
 
 import pytest
+import safetensors.torch
 import torch
 
-from support.cases import Backend, assert_same_bits
+import moesaic as ms
+from support.cases import (
+    Backend,
+    Shape,
+    assert_matches_reference,
+    assert_same_bits,
+    random_batch,
+    random_weights,
+)
 from support.pairings import (
     SAMPLE,
     UNROUNDED,
@@ -22,6 +31,15 @@ CPU = Backend(torch.device("cpu"), None)
 NVFP4 = Pairing("nvfp4", "nvfp4")
 
 
+@pytest.fixture
+def moe(device):
+    return ms.MoE(**random_weights(), device=device)
+
+
+def output_of(moe):
+    return moe(*random_batch(5).to(moe.packed.device))
+
+
 def build(case, device):
     """From a copy, since a linear layer may share its weights, and these tests overwrite them."""
     return case.but(**copy.deepcopy(case.weights)).build(Backend(device, None))
@@ -31,6 +49,26 @@ def assert_same_state(layer, state):
     assert layer.state_dict().keys() == state.keys()
     for name, tensor in layer.state_dict().items():
         assert_same_bits(tensor, state[name])
+
+
+def test_all_state_is_one_frozen_parameter_with_a_row_for_each_expert(moe):
+    assert [name for name, _ in moe.named_parameters()] == ["packed"]
+    assert list(moe.buffers()) == []
+    assert (moe.packed.dtype, moe.packed.requires_grad, moe.packed.is_contiguous()) == (
+        torch.uint8,
+        False,
+        True,
+    )
+    assert (len(moe.packed), moe.num_experts, moe.hidden, moe.intermediate) == (8, 8, 256, 128)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_no_mode_of_autograd_matters(moe, device, mode):
+    x, ids, weights = random_batch(5).to(device)
+    x.requires_grad_()
+    with mode():
+        y = ms.MoE(**random_weights(), device=device)(x, ids, weights)
+    assert_same_bits(y, output_of(moe))
 
 
 @for_pairings([*SAMPLE, Pairing("fp8_tensor", "fp8_tensor")])
@@ -73,6 +111,40 @@ class TestAsAModule:
         layer.load_weights(**other.weights)
         for twin in twins:
             case.check(twin(*case.inputs_on(device)))
+
+
+def test_a_model_takes_it_to_a_device_and_back_whatever_dtype_is_named(device):
+    model = torch.nn.Sequential(ms.MoE(**random_weights()))
+    expected = output_of(model[0])
+    assert_matches_reference(
+        output_of(model.to(device, torch.bfloat16)[0]), random_weights(), random_batch(5)
+    )
+    assert model[0].packed.device == device
+    assert_same_bits(output_of(model.cpu()[0]), expected)
+
+
+def test_a_refused_move_changes_nothing(moe):
+    expected = output_of(moe)
+    with pytest.raises(ValueError, match="device is 'meta'"):
+        moe.to("meta")
+    with pytest.raises(TypeError, match=r"cannot become torch\.float16"):
+        moe.type(torch.float16)
+    assert_same_bits(output_of(moe), expected)
+
+
+@pytest.mark.gpu
+def test_a_layer_with_options_for_a_gpu_moves_to_the_cpu_and_back():
+    moe = ms.MoE(**random_weights(), device="cuda", engine="mma", max_sms=3)
+    plan = moe.plan(500, 2)
+    assert_matches_reference(output_of(moe.cpu()), random_weights(), random_batch(5))
+    assert moe.cuda().plan(500, 2) == plan
+    assert (plan.engine, plan.num_blocks) == ("mma", 3)
+
+
+def test_a_layer_that_was_pickled_with_options_for_a_gpu_loads_on_the_cpu():
+    moe = ms.MoE(**random_weights())
+    moe._engine, moe._max_sms = "mma", 3
+    assert_same_bits(output_of(pickle.loads(pickle.dumps(moe))), output_of(moe))
 
 
 def test_plain_weights_keep_their_type():
@@ -145,3 +217,22 @@ class TestWhatWasFixedMustMatch:
         )
         with pytest.raises(ValueError, match=r"packed for .*input_format=mxfp8"):
             plain.load_state_dict(rounding.state_dict())
+
+
+class TestSavedState:
+    @pytest.mark.parametrize("assign", [False, True])
+    def test_loads_into_a_like_layer(self, moe, assign):
+        source = torch.nn.Sequential(ms.MoE(**random_weights(seed=1)))
+        state = safetensors.torch.load(safetensors.torch.save(source.state_dict()))
+        torch.nn.Sequential(moe).load_state_dict(state, assign=assign)
+        assert_matches_reference(output_of(moe), random_weights(seed=1), random_batch(5))
+
+    def test_is_refused_by_another_shape_of_the_same_size(self, moe):
+        source = ms.MoE(**random_weights(Shape(hidden=128, intermediate=256)))
+        assert source.packed.shape == moe.packed.shape
+        with pytest.raises(ValueError, match=r"hidden=128.*hidden=256"):
+            moe.load_state_dict(source.state_dict())
+
+    def test_is_refused_without_its_stamp(self, moe):
+        with pytest.raises(ValueError, match="packed without _extra_state"):
+            moe.load_state_dict({"packed": moe.packed}, strict=False)

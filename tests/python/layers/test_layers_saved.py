@@ -137,3 +137,11 @@ def test_an_unknown_layout_is_refused_and_changes_nothing(pairing, layout):
     state = source.__getstate__() | {"_layer": re.sub(r"layout \d+", f"layout {layout}", stamp_of(source))}
     with pytest.raises(ValueError, match=message):
         pickle.loads(pickle.dumps(source)).__setstate__(state)
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [("_quantized", "QuantizedTensor"), ("_plan", "Plan"), ("_block", "MoEBlock"), ("_router", "Router")],
+)
+def test_a_pickle_finds_a_class_in_the_module_where_it_once_was(module, name):
+    assert pickle.loads(f"cmoesaic.{module}\n{name}\n.".encode()) is getattr(ms, name)

@@ -7,7 +7,14 @@ import pytest
 import torch
 
 import moesaic as ms
-from support.cases import Backend, assert_same_bits
+from support.cases import (
+    Backend,
+    assert_matches_reference,
+    assert_same_bits,
+    awkward_view,
+    random_batch,
+    random_weights,
+)
 from support.pairings import (
     PAIRINGS,
     SAMPLE,
@@ -21,6 +28,15 @@ from support.pairings import (
     quantized_tokens,
 )
 from support.streams import capture, kernels_of, replayer, run_at_once
+
+
+@pytest.fixture
+def moe(gpu_backend):
+    return gpu_backend.build(random_weights())
+
+
+def gpu_batch(num_tokens, top_k=2, seed=0):
+    return random_batch(num_tokens, top_k, seed=seed).to("cuda")
 
 
 @for_pairings(PAIRINGS)
@@ -37,6 +53,53 @@ def test_a_call_is_one_kernel_and_no_memset_or_copy(gpu_backend, pairing):
     names = kernels_of(lambda: [layer(*inputs) for layer, inputs in calls])
     assert len(names) == len(calls), names
     assert all("moesaic" in name for name in names), names
+
+
+def test_chunks_and_awkward_views_add_no_kernel_and_no_tokens_need_none(moe):
+    batches = [
+        gpu_batch(1),
+        gpu_batch(64),
+        gpu_batch(4096),
+        gpu_batch(2100, 32),
+        [*map(awkward_view, gpu_batch(9))],
+    ]
+    no_tokens = gpu_batch(0)
+    names = kernels_of(lambda: [moe(*batch) for batch in (*batches, no_tokens)])
+    assert len(names) == len(batches), names
+    assert all("moesaic" in name for name in names), names
+
+
+def test_a_call_with_out_allocates_nothing_once_the_workspace_has_grown(moe):
+    large, small = gpu_batch(600), gpu_batch(5)
+    moe(*large, out=large.x)
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    moe(*large, out=large.x)
+    moe(*small, out=small.x)
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == before
+
+
+def test_a_call_waits_its_turn_on_the_current_stream(moe):
+    batch = gpu_batch(9)
+    expected, x = moe(*batch), torch.zeros_like(batch.x)
+    (outputs,) = run_at_once(lambda: moe(x.copy_(batch.x), *batch[1:]), repeats=1)
+    assert_same_bits(outputs[0], expected)
+
+
+@pytest.mark.parametrize("num_tokens", [4, 600])
+def test_a_graph_sees_new_inputs_and_touches_no_memory_but_its_own(moe, num_tokens):
+    batch = gpu_batch(num_tokens)
+    graph, y = capture(lambda: moe(*batch))
+    moe(*gpu_batch(4096))
+    torch.cuda.empty_cache()
+    patterns = [
+        torch.full((size,), 0xA5, dtype=torch.uint8, device="cuda") for size in (1 << 12, 1 << 19, 64 << 20)
+    ]
+    for seed in (1, 2):
+        for tensor, new in zip(batch, gpu_batch(num_tokens, seed=seed), strict=True):
+            tensor.copy_(new)
+        graph.replay()
+        assert_matches_reference(y, random_weights(), batch)
+    assert all((pattern == 0xA5).all() for pattern in patterns)
 
 
 @for_tokens(5, 200)
@@ -128,6 +191,26 @@ class TestBehindAKernelThatLetsOursStartEarly:
         self.check([write, block], spoil, in_a_graph)
 
 
+@pytest.mark.parametrize("in_graphs", [False, True], ids=["eager", "graphs"])
+@pytest.mark.parametrize("max_sms", [None, 7])
+@pytest.mark.parametrize("sizes", [(9, 9), (9, 2000), (2000, 2000)], ids=str)
+def test_two_streams_at_once(gpu_backend, sizes, max_sms, in_graphs):
+    moe = gpu_backend.build(random_weights(), max_sms=max_sms)
+    batches = [gpu_batch(num_tokens, seed=seed) for seed, num_tokens in enumerate(sizes)]
+    calls = [lambda batch=batch: moe(*batch) for batch in batches]
+    results = run_at_once(*(map(replayer, calls) if in_graphs else calls), repeats=20)
+    for outputs, batch in zip(results, batches, strict=True):
+        assert_same_bits(outputs, moe(*batch).expand_as(outputs))
+
+
+def test_beside_a_kernel_that_fills_the_gpu(moe):
+    batch, matrix = gpu_batch(9), torch.ones(4096, 4096, dtype=torch.bfloat16, device="cuda")
+    outputs, _ = run_at_once(
+        replayer(lambda: moe(*batch)), lambda: (matrix @ matrix)[0, 0].clone(), repeats=1000
+    )
+    assert_same_bits(outputs, moe(*batch).expand_as(outputs))
+
+
 @for_pairings([Pairing("nvfp4", "nvfp4"), Pairing("fp8_channel", "fp8_channel"), Pairing("bf16")])
 def test_experts_and_a_linear_layer_on_two_streams_at_once(gpu_backend, pairing):
     cases = [moe_case(pairing, 9), linear_case(pairing, 16, Size(8192, 48))]
@@ -168,3 +251,23 @@ def test_counters_pass_from_streams_that_are_gone_to_new_ones():
             layer(*inputs, out=out, workspace=workspace)
         assert driver.cuStreamDestroy_v2(stream) == 0
     assert_same_bits(outputs, expected.expand_as(outputs))
+
+
+def test_more_graphs_than_counters_were_set_aside_for(moe):
+    """A pool of 256 grows during a capture, and the second generation takes over the first one's."""
+    batch = gpu_batch(9)
+    expected, workspace = moe(*batch), batch.x.new_empty(moe.workspace_bytes(9, 2), dtype=torch.uint8)
+    for _ in range(2):
+        outputs, graphs = (
+            expected.new_zeros(600, *expected.shape),
+            [torch.cuda.CUDAGraph() for _ in range(600)],
+        )
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for graph, out in zip(graphs, outputs, strict=True):
+                graph.capture_begin()
+                moe(*batch, out=out, workspace=workspace)
+                graph.capture_end()
+        for graph in graphs:
+            graph.replay()
+        assert_same_bits(outputs, expected.expand_as(outputs))

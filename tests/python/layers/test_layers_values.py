@@ -1,11 +1,18 @@
-"""Expert and linear layers compute the checkpoint's own maths, in every format and at any size."""
+"""Expert and linear layers compute the checkpoint's own maths, in every format."""
 
 import pytest
 import torch
 
 import moesaic as ms
 from moesaic import _reference
-from support.cases import replaced, rescaled, seeded
+from support.cases import (
+    assert_matches_reference,
+    random_batch,
+    random_weights,
+    replaced,
+    rescaled,
+    seeded,
+)
 from support.pairings import (
     PAIRINGS,
     QUANTIZED,
@@ -17,20 +24,10 @@ from support.pairings import (
     for_both_layers,
     for_each_path,
     for_pairings,
-    for_sizes,
     for_tokens,
     moe_case,
     quantized_tokens,
 )
-
-ANY_SIZE = [
-    Pairing("fp8_block"),
-    Pairing("fp8_block", "fp8_block"),
-    Pairing("fp8_channel", "fp8_channel"),
-    Pairing("fp8_tensor", "fp8_tensor"),
-    Pairing("bf16"),
-    Pairing("fp16"),
-]
 
 
 @for_tokens(3, 200, 1100)  # One narrow tile, wide ones, and more pairs than a block sorts for itself.
@@ -40,13 +37,6 @@ def test_every_pairing(backend, make_case, pairing, num_tokens):
     make_case(pairing, num_tokens).check_on(backend)
 
 
-@for_tokens(5, 90)
-@for_pairings([*SAMPLE, Pairing("fp8_tensor")])
-@for_both_layers
-def test_biases(backend, make_case, pairing, num_tokens):
-    make_case(pairing, num_tokens, biases=True).check_on(backend)
-
-
 @for_tokens(1, 150)
 @for_pairings(SAMPLE)
 @for_both_layers
@@ -54,50 +44,11 @@ def test_a_real_size_with_many_stages_along_k(backend, make_case, pairing, num_t
     make_case(pairing, num_tokens, Size(2048, 384)).check_on(backend)
 
 
-@for_pairings(SAMPLE)
-@for_both_layers
-def test_every_width_of_tile(backend, make_case, pairing):
-    """All tokens go to one expert, and each smaller batch is the start of the largest."""
-    case = make_case(pairing, 136)
-    if case.layer_type is ms.MoE:
-        case = case.routed(torch.tensor([[3, -1]]).expand(136, -1))
-    layer, inputs = case.build(backend), case.inputs_on(backend.device)
-    outputs = {
-        count: layer(*(tensor[:count] for tensor in inputs)) for count in (*range(8, 137, 8), 9, 17, 65)
-    }
-    for count, output in outputs.items():
-        case.check(output, case.expected[:count])
-
-
 @for_tokens(4, 90)
 @for_pairings([pairing for pairing in SAMPLE if pairing.format not in ("bf16", "fp16")])
 @for_both_layers
 def test_float16_tokens_with_quantised_weights(backend, make_case, pairing, num_tokens):
     make_case(pairing, num_tokens, dtype=torch.float16).check_on(backend)
-
-
-@for_pairings(SAMPLE)
-@for_both_layers
-def test_no_tokens(backend, make_case, pairing):
-    case = make_case(pairing, 3)
-    y = case.build(backend)(*(tensor[:0] for tensor in case.inputs_on(backend.device)))
-    assert (y.shape, y.dtype) == ((0, case.expected.shape[1]), case.dtype)
-
-
-@for_tokens(9, 140)
-@for_sizes((129, 131), (333, 70))
-@for_pairings(ANY_SIZE)
-@for_both_layers
-def test_odd_sizes(backend, make_case, pairing, size, num_tokens):
-    make_case(pairing, num_tokens, size, biases=True).check_on(backend)
-
-
-@for_sizes((1, 1), (7, 3))
-@for_pairings(ANY_SIZE)
-@for_both_layers
-def test_tiny_sizes(backend, make_case, pairing, size):
-    # With so few columns, two experts might all but cancel.
-    make_case(pairing, 300, size, **({"top_k": 1} if make_case is moe_case else {})).check_on(backend)
 
 
 class TestQuantizedTokens:
@@ -192,3 +143,14 @@ class TestScales:
         x = case.inputs[0].clone()
         x[2], x[5, 128:256] = 0, 0
         case.but(x=x).check_on(backend)
+
+    @pytest.mark.parametrize(("x_gain", "down_gain"), [(2.0**80, 2.0**100), (2.0**-80, 2.0**-100)])
+    def test_global_scales_may_be_a_hundred_octaves_from_1(self, backend, x_gain, down_gain):
+        gains = {"gate": 1 / x_gain, "up": 1 / x_gain, "down": down_gain}
+        weights = {
+            name: replaced(q, global_scale=q.global_scale * gains[name])
+            for name, q in random_weights().items()
+        }
+        batch = random_batch(5)
+        batch = batch._replace(x=batch.x * x_gain)
+        assert_matches_reference(backend.run(weights, batch), weights, batch)

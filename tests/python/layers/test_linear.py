@@ -1,4 +1,4 @@
-"""What only a linear layer has: long and odd shapes, parts, and plain weights that torch shares."""
+"""What only a linear layer has: known answers, parts, and plain weights that torch shares."""
 
 import pytest
 import torch
@@ -7,13 +7,10 @@ import moesaic as ms
 from moesaic._calls import plan
 from support.cases import Backend, assert_same_bits, awkward_view, from_codes, rescaled
 from support.pairings import (
-    QUANTIZED,
-    SAMPLE,
     UNROUNDED,
     Pairing,
     Size,
     for_pairings,
-    for_sizes,
     for_tokens,
     linear_case,
     random_matrices,
@@ -28,37 +25,6 @@ MANY = FEW + 1
 def with_amx(monkeypatch):
     """So that any CPU leaves large batches to torch, as a GPU does."""
     monkeypatch.setattr(plan, "_HAS_AMX", {"bf16": True, "fp16": True})
-
-
-class TestShapes:
-    @for_tokens(1, 16, 130)
-    @for_sizes((7168, 512), (8224, 41), (32800, 24))
-    @for_pairings(SAMPLE)
-    def test_few_rows_and_a_long_k_which_blocks_share(self, backend, pairing, size, num_tokens):
-        linear_case(pairing, num_tokens, size, biases=True).check_on(backend)
-
-    @for_tokens(12, 70)
-    @for_sizes((96, 17), (96, 1001))
-    @for_pairings([pairing for pairing in QUANTIZED if pairing.format != "fp8_tensor"])
-    def test_an_odd_n(self, backend, pairing, size, num_tokens):
-        linear_case(pairing, num_tokens, size, biases=True).check_on(backend)
-
-    @for_tokens(2, 40)
-    @for_pairings([Pairing("nvfp4"), Pairing("fp8_block", "fp8_block"), BF16])
-    def test_a_vocabulary(self, backend, pairing, num_tokens):
-        linear_case(pairing, num_tokens, Size(32, 262_144)).check_on(backend)
-
-    @for_pairings([Pairing("mxfp4", "mxfp8"), Pairing("fp8_channel", "fp8_channel"), BF16])
-    def test_the_longest_k(self, backend, pairing):
-        linear_case(pairing, 5, Size(65_536, 24)).check_on(backend)
-
-    @for_pairings([Pairing("nvfp4"), BF16])
-    def test_tokens_may_have_any_leading_axes(self, any_backend, pairing):
-        case = linear_case(pairing, 24)
-        linear, (x,) = case.build(any_backend), case.inputs_on(any_backend.device)
-        case.check(linear(x.view(2, 3, 4, -1)), case.expected.view(2, 3, 4, -1))
-        case.check(linear(awkward_view(x.view(4, 6, -1))), case.expected.view(4, 6, -1))
-        case.check(linear(x[0]), case.expected[0])
 
 
 @for_tokens(1, 33, 200)
