@@ -4,10 +4,11 @@ file(STRINGS pyproject.toml version_line REGEX "^version = ")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(moesaic VERSION ${version} LANGUAGES CXX)
 
-set(MOESAIC_CUDA_ARCHITECTURES "auto" CACHE STRING "auto, native, all, none, or a list of 90a, 100f and 120f")
+set(MOESAIC_CUDA_ARCHITECTURES "auto" CACHE STRING "auto, native, all, none, or a list of 80, 89, 90a, 100f and 120f")
 option(MOESAIC_BUILD_PYTHON "Build the library that the Python package loads" OFF)
 option(MOESAIC_BUILD_TESTS "Build the C++ tests, which need GoogleTest" OFF)
-option(MOESAIC_EMULATE_BLOCK_SCALED "For testing: make Hopper stand in for SM120" OFF)
+set(MOESAIC_EMULATE "" CACHE STRING "For testing: a card that Hopper is to stand in for, such as rtx-4090")
+option(MOESAIC_EMULATE_BLOCK_SCALED "The same as MOESAIC_EMULATE=rtx-pro-6000" OFF)
 option(MOESAIC_FOR_RACECHECK "For testing: slower barriers, which compute-sanitizer can follow" OFF)
 option(MOESAIC_WARNINGS_AS_ERRORS "Fail on any compiler warning" OFF)
 
@@ -20,10 +21,7 @@ endif()
 
 include(GNUInstallDirs)
 include(cmake/Cuda.cmake)
-if(MOESAIC_EMULATE_BLOCK_SCALED AND NOT MOESAIC_CUDA_TARGETS STREQUAL "90a")
-  message(FATAL_ERROR "MOESAIC_EMULATE_BLOCK_SCALED is for Hopper alone, but the GPU targets are "
-                      "'${MOESAIC_CUDA_TARGETS}'. Set MOESAIC_CUDA_ARCHITECTURES=90a, or turn it off.")
-endif()
+include(cmake/Emulation.cmake)
 include(cmake/Compiler.cmake)
 configure_file(src/common/build_info.h.in generated/common/build_info.h @ONLY)
 
@@ -38,8 +36,13 @@ target_include_directories(moesaic PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR
 add_subdirectory(src/cpu)
 
 if(MOESAIC_WITH_CUDA)
-  file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS src/cuda/*.cpp src/cuda/*.cu)
-  target_sources(moesaic PRIVATE ${cuda_sources})
+  file(GLOB_RECURSE launchers CONFIGURE_DEPENDS src/cuda/*.cpp)
+  file(GLOB_RECURSE kernels CONFIGURE_DEPENDS src/cuda/*.cu)
+  target_sources(moesaic PRIVATE ${launchers})
+  moesaic_add_kernels(moesaic ${kernels})
+  # Only this file knows the card, so that the kernels are not compiled again for another of its kind.
+  set_source_files_properties(src/cuda/device.cpp PROPERTIES
+                              COMPILE_DEFINITIONS "MOESAIC_EMULATED_GPU=\"${MOESAIC_EMULATED_GPU}\"")
 endif()
 
 include(cmake/SharedLibrary.cmake)

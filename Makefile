@@ -9,7 +9,7 @@
 # make test-sglang     installs SGLang in build/sglang, and tests that plugin in its engine on the CPU; ARGS as above
 # make lint            runs clang-format, clang-tidy, ruff and mypy
 # make lint-sass       checks the machine code of a build with MOESAIC_CUDA_ARCHITECTURES=all
-# make wheel           puts one wheel for all three GPU architectures in dist/
+# make wheel           puts one wheel for all GPU architectures in dist/
 # make clean           removes all that the others made
 #
 # Each sets up what it needs in .venv and build/. The machine must have Python 3.10 or later and a C++20
@@ -18,10 +18,11 @@
 PYTHON ?= python3
 # native is this machine's GPU, or none if it has none.
 MOESAIC_CUDA_ARCHITECTURES ?= native
-# ON makes a Hopper GPU stand in for SM120: see docs/blackwell.md.
+# A card that a Hopper GPU is to stand in for, such as rtx-4090: see docs/testing.md.
+MOESAIC_EMULATE ?=
 MOESAIC_EMULATE_BLOCK_SCALED ?= OFF
 MOESAIC_FOR_RACECHECK ?= OFF
-export MOESAIC_CUDA_ARCHITECTURES MOESAIC_EMULATE_BLOCK_SCALED MOESAIC_FOR_RACECHECK
+export MOESAIC_CUDA_ARCHITECTURES MOESAIC_EMULATE MOESAIC_EMULATE_BLOCK_SCALED MOESAIC_FOR_RACECHECK
 
 VENV := .venv
 BUILD := build/$(if $(filter ON,$(MOESAIC_FOR_RACECHECK)),racecheck,make)
@@ -44,7 +45,7 @@ NATIVE_SOURCES := CMakeLists.txt $(shell find cmake include src tests/cpp)
 CXX_FILES := $(shell find examples include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
 # The package is built either with its C++ tests or without. A stamp's name says how it was last built.
-SETTINGS := $(MOESAIC_CUDA_ARCHITECTURES) $(MOESAIC_EMULATE_BLOCK_SCALED) $(MOESAIC_FOR_RACECHECK)
+SETTINGS := $(MOESAIC_CUDA_ARCHITECTURES) $(MOESAIC_EMULATE) $(MOESAIC_EMULATE_BLOCK_SCALED) $(MOESAIC_FOR_RACECHECK)
 STAMP := $(VENV)/.built-$(shell printf %s '$(SETTINGS)' | tr -c '[:alnum:]' _)
 WITH_TESTS := $(STAMP)-tests-ON
 PACKAGE := $(or $(wildcard $(WITH_TESTS)),$(STAMP)-tests-OFF)

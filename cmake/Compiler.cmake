@@ -26,15 +26,33 @@ function(moesaic_configure_target target)
   endif()
 
   if(MOESAIC_WITH_CUDA)
-    # Machine code only: PTX for an "a" or "f" target would run on no other GPU. With relaxed constexpr,
-    # every constexpr function serves host and device alike.
-    set(nvcc_flags --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra)
-    foreach(architecture IN LISTS MOESAIC_CUDA_TARGETS)
-      list(APPEND nvcc_flags "-gencode=arch=compute_${architecture},code=sm_${architecture}")
-    endforeach()
-    target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_flags}>")
+    # With relaxed constexpr, every constexpr function serves host and device alike.
+    target_compile_options(${target} PRIVATE
+                           "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xcompiler=-Wall,-Wextra>")
     set_target_properties(${target} PROPERTIES CUDA_STANDARD 20 CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY None)
     target_include_directories(${target} SYSTEM PRIVATE "${MOESAIC_CUTLASS_INCLUDE_DIR}")
     target_link_libraries(${target} PRIVATE CUDA::cudart_static)
   endif()
+endfunction()
+
+# Machine code only: PTX for an "a" or "f" target would run on no other GPU. SM89 runs SM80's code, except in the
+# files that gain from its FP8 instructions.
+function(moesaic_add_kernels target)
+  foreach(source IN LISTS ARGN)
+    set(architectures ${MOESAIC_CUDA_TARGETS})
+    if(MOESAIC_EMULATED_TARGET MATCHES "^8")
+      set(architectures ${MOESAIC_EMULATED_TARGET})
+    endif()
+    if(NOT source MATCHES "(_fp8|quantize)\\.cu$")
+      list(TRANSFORM architectures REPLACE 89 80)
+      list(REMOVE_DUPLICATES architectures)
+    endif()
+    if(MOESAIC_EMULATED_TARGET MATCHES "^8")  # Their own PTX, as the driver would compile it for Hopper.
+      set(flags "-gencode=arch=compute_${architectures},code=sm_90")
+    else()
+      list(TRANSFORM architectures REPLACE ".+" "-gencode=arch=compute_\\0,code=sm_\\0" OUTPUT_VARIABLE flags)
+    endif()
+    target_sources(${target} PRIVATE ${source})
+    set_source_files_properties(${source} TARGET_DIRECTORY ${target} PROPERTIES COMPILE_OPTIONS "${flags}")
+  endforeach()
 endfunction()

@@ -1,14 +1,19 @@
 # Decides which GPUs the build serves, and enables CUDA if there are any. It sets
 #
 #   MOESAIC_WITH_CUDA      whether there are any
-#   MOESAIC_CUDA_TARGETS   which, of 90a, 100f and 120f
+#   MOESAIC_CUDA_TARGETS   which, of 80, 89, 90a, 100f and 120f
 #   MOESAIC_WHY_NO_CUDA    if there are none, the sentence that a user who asks for a GPU is given
+#   MOESAIC_UNSERVED_GPU   a GPU of this machine that it was to serve and does not, such as SM75, or nothing
 
-# The kernels use instructions that only the "a" and "f" targets have. An "f" target serves a family.
-set(all_targets 90a 100f 120f)
+# From Hopper on, the kernels use instructions that only the "a" and "f" targets have. An "f" target serves a family.
+set(all_targets 80 89 90a 100f 120f)
+set(spellings_80 "^8[067]$")
+set(spellings_89 "^89$")
 set(spellings_90a "^90a?$")
 set(spellings_100f "^10[03][af]?$")
 set(spellings_120f "^12[01][af]?$")
+set(oldest_nvcc_80 12.8)
+set(oldest_nvcc_89 12.8)
 set(oldest_nvcc_90a 12.8)
 set(oldest_nvcc_100f 12.9)
 set(oldest_nvcc_120f 12.9)
@@ -47,6 +52,7 @@ function(moesaic_wanted_targets)
     set(targets ${all_targets})
   elseif(request MATCHES "^(auto|native|)$")
     moesaic_local_architectures(local)
+    set(local_architectures "${local}" PARENT_SCOPE)
     foreach(architecture IN LISTS local)
       moesaic_target_for(${architecture} target)
       list(APPEND targets ${target})
@@ -57,7 +63,7 @@ function(moesaic_wanted_targets)
       set(targets ${all_targets})
     elseif(NOT targets)
       list(GET local 0 architecture)
-      set(why_none "the GPU is SM${architecture}, and the kernels need SM90, SM100/103 or SM120/121.")
+      set(why_none "the GPU is SM${architecture}, and the kernels need SM80 to SM90, SM100/103 or SM120/121.")
     endif()
   else()
     string(REGEX MATCHALL "[^ ,;]+" architectures "${request}")
@@ -65,7 +71,7 @@ function(moesaic_wanted_targets)
       moesaic_target_for(${architecture} target)
       if(NOT target)
         message(FATAL_ERROR "MOESAIC_CUDA_ARCHITECTURES has '${architecture}', for which there are no kernels. "
-                            "Choose from 90a, 100f and 120f, or one of auto, native, all and none.")
+                            "Choose from 80, 89, 90a, 100f and 120f, or one of auto, native, all and none.")
       endif()
       list(APPEND targets ${target})
     endforeach()
@@ -123,12 +129,22 @@ if(MOESAIC_CUDA_TARGETS)
   endif()
 endif()
 
+# pip hides this warning, so the Python package gives it again.
+set(MOESAIC_UNSERVED_GPU "")
+foreach(architecture IN LISTS local_architectures)
+  moesaic_target_for(${architecture} target)
+  if(NOT target OR NOT target IN_LIST MOESAIC_CUDA_TARGETS)
+    set(MOESAIC_UNSERVED_GPU SM${architecture})
+    message(WARNING "moesaic: this build will have no code for this machine's ${MOESAIC_UNSERVED_GPU} GPU.")
+  endif()
+endforeach()
+
 if(MOESAIC_CUDA_TARGETS)
   set(MOESAIC_WITH_CUDA ON)
   if(NOT CMAKE_CUDA_COMPILER)
     set(CMAKE_CUDA_COMPILER "${CUDAToolkit_NVCC_EXECUTABLE}")
   endif()
-  set(CMAKE_CUDA_ARCHITECTURES OFF)  # Compiler.cmake spells them out.
+  set(CMAKE_CUDA_ARCHITECTURES OFF)  # moesaic_add_kernels() spells them out.
   enable_language(CUDA)
   if(CMAKE_VERSION VERSION_LESS 3.25.2)  # Which does not know that nvcc has C++20.
     set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)

@@ -2,7 +2,7 @@
 
 A main loop is the loop over a tile's stages, at one width of tile. Its instructions for each MMA are
 those of the loop over a stage's atoms, inside it. On Hopper a spill is marked and no fault, since there the
-benchmark shows what it costs. On Blackwell it is a fault, but for the kernels in KNOWN_SPILLS.
+benchmark shows what it costs. On other chips it is a fault, but for the kernels in KNOWN_SPILLS.
 """
 
 import os
@@ -15,7 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-ARCHITECTURES = ("sm_90a", "sm_100f", "sm_120f")
+ARCHITECTURES = ("sm_80", "sm_89", "sm_90a", "sm_100f", "sm_120f")
 PACKINGS_HEADER = Path(__file__).resolve().parent.parent / "src/format/layout.h"
 
 # What block_scaled must run for each packing, and the conversion that must round its inputs.
@@ -26,6 +26,9 @@ NATIVE = {
     "Mxfp8ForFp8": ("QMMA.SF.16832.F32.E4M3.E4M3.E8", "F2FP.SATFINITE.E4M3.F32"),
     "Fp8ForFp8": ("QMMA.16832.F32.E4M3.E4M3", "F2FP.SATFINITE.E4M3.F32"),
 }
+# SM89 has code of its own for these packings alone, and it must use the FP8 tensor cores.
+WITH_FP8_INPUTS = ("Fp8ForFp8", "Mxfp4AsFp8", "Mxfp4AsFp8ByRow", "Int4AsFp8")
+ADA_MMA = "QMMA.16832.F32.E4M3.E4M3"
 CONVERSIONS = ("F2F", "F2I", "I2F", "HADD2.F32", "HMUL2", "HFMA2.BF16")
 
 _OUTLINED = re.compile(r"\$_ZN7moesaic3gpu5layer\w+\$(_Z\w+)")
@@ -35,7 +38,6 @@ _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+ )?([\w.]+)([
 # Bf16, Fp16 and Int4AsFp8 also do for each atom.
 KNOWN_SPILLS = {
     ("sm_100f", "Mma"): {"Nvfp4", "Fp8", "Fp8ForFp8", "Int4AsFp8", "Bf16", "Fp16"},
-    ("sm_120f", "Mma"): {"Nvfp4", "Fp8", "Mxfp4AsFp8", "Mxfp4AsFp8ByRow", "Int4By32"},
     ("sm_120f", "BlockScaled"): {"Mxfp4ForFp8", "Mxfp8ForFp8"},
 }
 
@@ -94,24 +96,30 @@ def main_loops(code: Code) -> list[MainLoop]:
             code[inner.start : inner.stop], ("LDG", "LD.")
         ):  # That is the router's.
             bodies = (code[loop.start : loop.stop] for loop in loops if idx in loop)
-            outer = next(body for body in bodies if opcodes(body, "SYNCS.PHASECHK"))
+            outer = next(body for body in bodies if opcodes(body, ("SYNCS.PHASECHK", "ATOMS.ARRIVE")))
             found[inner] = MainLoop(outer, code[inner.start : inner.stop])
     return sorted(found.values(), key=lambda loop: loop.num_mmas)
 
 
-def faults_of(kernel: Kernel, loops: list[MainLoop], may_spill: bool = False) -> Iterator[str]:
+def faults_of(kernel: Kernel, loops: list[MainLoop], architecture: str) -> Iterator[str]:
     # A call to __cuda_syscall, or to anything else outside the kernel, also makes ptxas drop setmaxnreg.
     if opcodes(kernel.code, "CALL.ABS"):
         yield "it calls out of the kernel"
-    if not opcodes(kernel.code, "USETMAXREG"):
+    if architecture not in ("sm_80", "sm_89") and not opcodes(kernel.code, "USETMAXREG"):
         yield "it has lost its setmaxnreg"
+    may_spill = architecture == "sm_90a" or kernel.packing in KNOWN_SPILLS.get(
+        (architecture, kernel.engine), ()
+    )
     for loop in loops:
         if loop.spills and not may_spill:
             yield f"the loop of {loop.num_mmas} MMAs spills"
+    used = {one.opcode for loop in loops for one in loop.over_atoms if one.is_mma}
+    if architecture == "sm_89" and used != {ADA_MMA}:
+        yield f"its MMAs are {sorted(used)}, and not {ADA_MMA}"
     if kernel.engine != "BlockScaled":
         return
     mma, rounding = NATIVE[kernel.packing]
-    if (used := {one.opcode for loop in loops for one in loop.over_atoms if one.is_mma}) != {mma}:
+    if used != {mma}:
         yield f"its MMAs are {sorted(used)}, and not {mma}"
     if not opcodes(kernel.code, rounding):
         yield f"it rounds its inputs without {rounding}"
@@ -158,16 +166,15 @@ def check(library: Path, architecture: str) -> tuple[list[str], list[str]]:
         label, loops = f"{architecture} {kernel.engine} {kernel.packing}", main_loops(kernel.code)
         rates = (f"{len(loop.over_atoms) / loop.num_mmas:.1f}{'*' if loop.spills else ''}" for loop in loops)
         lines.append(f"{label:34}{' '.join(rates)}")
-        may_spill = architecture == "sm_90a" or kernel.packing in KNOWN_SPILLS.get(
-            (architecture, kernel.engine), ()
-        )
-        faults += [f"{label}: {fault}" for fault in faults_of(kernel, loops, may_spill)]
+        faults += [f"{label}: {fault}" for fault in faults_of(kernel, loops, architecture)]
 
     for function in listing.split("Function : ")[1:]:
         if "_gemv" in (name := function.split(maxsplit=1)[0]) and opcodes(parse(function), ("LDL", "STL")):
             faults.append(f"{architecture} {name}: it spills")
 
-    wanted = {("Mma", packing) for packing in packing_names()}
+    wanted = {
+        ("Mma", packing) for packing in (WITH_FP8_INPUTS if architecture == "sm_89" else packing_names())
+    }
     wanted |= {("Wgmma", packing) for packing in packing_names() if architecture == "sm_90a"}
     wanted |= {("Wide", "Fp8ForFp8")} if architecture == "sm_90a" else set()
     wanted |= {("BlockScaled", packing) for packing in NATIVE if architecture == "sm_120f"}

@@ -81,7 +81,8 @@ struct DeviceSpec {
 // A device of this machine. Throws std::runtime_error, saying why, for a GPU that this build cannot use.
 DeviceSpec describe(Device device);
 
-// A GPU that need not be present: h100, h200, b200, rtx-pro-6000, rtx-5090 or dgx-spark.
+// A GPU that need not be present, such as a100, rtx-4090, h100 or dgx-spark. The error for an unknown name
+// lists them all.
 DeviceSpec describe(std::string_view gpu_name);
 
 struct TileShape {

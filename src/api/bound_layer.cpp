@@ -53,8 +53,7 @@ void BoundLayer::launch(const LayerSpec& spec, const LayerCall& call, [[maybe_un
     cpu::run_layer(spec, call);
   } else if constexpr (build::kWithCuda) {
     const Batch batch{call.num_tokens, call.top_k};
-    const int num_logits =
-        router != nullptr ? router->product.num_experts + (router->product.has_gate() ? 1 : 0) : 0;
+    const int num_logits = router != nullptr ? router->product.num_rows() : 0;
     if (const auto gemv = plan_gemv(spec, batch, device_spec_, options_, call.num_blocks, num_logits))
       return gpu::run_gemv(spec, *gemv, call, device_.index, stream, router);
     const LaunchPlan plan = plan_launch(spec, batch, device_spec_, options_, traits_of(call, spec));

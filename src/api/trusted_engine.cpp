@@ -6,7 +6,7 @@
 
 #include "common/message.h"
 #include "format/packings.h"
-#include "plan/devices.h"
+#include "plan/engines.h"
 
 namespace moesaic {
 

@@ -2,5 +2,5 @@
 
 target_sources(moesaic_ffi PRIVATE exports.cpp read_cpu.cpp)
 if(MOESAIC_WITH_CUDA)
-  target_sources(moesaic_ffi PRIVATE read_gpu.cu)
+  moesaic_add_kernels(moesaic_ffi read_gpu.cu)
 endif()

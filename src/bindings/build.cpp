@@ -23,6 +23,7 @@ Fields to_fields(const DeviceSpec& device) {
 // Such as "90a;120f". If there are none, why_no_cuda() completes "because ...".
 std::string cuda_targets() { return std::string(build::kCudaTargets); }
 std::string why_no_cuda() { return std::string(build::kWhyNoCuda); }
+std::string unserved_gpu() { return std::string(build::kUnservedGpu); }
 
 // The runtime, the driver and the oldest driver that will do. Empty in a build without CUDA.
 Fields cuda_versions() {
@@ -50,6 +51,7 @@ Fields installed_gpus() {
 
 MOESAIC_EXPORT(cuda_targets)
 MOESAIC_EXPORT(why_no_cuda)
+MOESAIC_EXPORT(unserved_gpu)
 MOESAIC_EXPORT(cuda_versions)
 MOESAIC_EXPORT(device_spec)
 MOESAIC_EXPORT(installed_gpus)

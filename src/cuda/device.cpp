@@ -13,6 +13,8 @@
 namespace moesaic::gpu {
 namespace {
 
+constexpr std::string_view kEmulatedGpu = MOESAIC_EMULATED_GPU;
+
 int attribute(cudaDeviceAttr which, int device_idx) {
   int value = 0;
   check(cudaDeviceGetAttribute(&value, which, device_idx), "describe the device");
@@ -104,6 +106,16 @@ void check_usable(int device_idx) {
   }
 }
 
+bool has_dependent_launch() {
+  if (!kEmulatedGpu.empty()) {
+    static const int architecture = moesaic::describe(kEmulatedGpu).architecture;
+    return !is_before_hopper(architecture);
+  }
+  int device_idx = 0;
+  check(cudaGetDevice(&device_idx), "find the current device");
+  return !is_before_hopper(10 * attribute(cudaDevAttrComputeCapabilityMajor, device_idx));
+}
+
 DeviceSpec describe(int device_idx) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, device_idx), "describe the device");
@@ -112,9 +124,9 @@ DeviceSpec describe(int device_idx) {
                  .architecture = architecture_of(device_idx),
                  .num_sms = properties.multiProcessorCount,
                  .shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin)};
-  if constexpr (build::kEmulatesBlockScaled) {
-    const DeviceSpec model = moesaic::describe("rtx-pro-6000");
-    gpu.name += " (emulating SM120)";
+  if (!kEmulatedGpu.empty()) {
+    const DeviceSpec model = moesaic::describe(kEmulatedGpu);
+    gpu.name += message(" (emulating SM", model.architecture, ")");
     gpu.architecture = model.architecture, gpu.shared_bytes = model.shared_bytes;
   }
   return gpu;

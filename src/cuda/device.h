@@ -22,6 +22,9 @@ int count_gpus();
 // Throws std::runtime_error, saying why, unless the GPU exists and this build has code for it.
 void check_usable(int device_idx);
 
+// Of the current device.
+bool has_dependent_launch();
+
 DeviceSpec describe(int device_idx);
 
 }  // namespace moesaic::gpu

@@ -21,7 +21,7 @@ void run_gemv(const LayerSpec& spec, const GemvPlan& plan, const LayerCall& call
   params.call = call, params.spec = spec, params.plan = plan;
   params.matrices = {layout.fc1, layout.fc2};
   params.has_tokens_in_vectors = is_in_vectors(call.x, layout.hidden);
-  const WeightBox box{layout.atom.is_row_major ? 1 : 0, 1};
+  const WeightBox box{layout.atom.is_row_major && !is_before_hopper(plan.architecture) ? 1 : 0, 1};
   params.weight_maps[0] = weight_maps(call, layout, layout.fc1, box);
   if (layout.is_linear()) {
     params.prefetches = prefetches_of_linear(call, layout, kLinearPrefetchBytes, plan.num_blocks);

@@ -7,6 +7,7 @@
 #include <cstddef>
 
 #include "common/overlap.h"
+#include "cuda/device.h"
 #include "cuda/runtime.h"
 #include "moesaic/tensor.h"
 
@@ -21,6 +22,7 @@ struct LaunchShape {
 
 // moesaic/graphs.h says why not always.
 inline bool may_overlap(Stream stream) {
+  if (!has_dependent_launch()) return false;
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status),
         "ask whether a stream is capturing");
@@ -31,16 +33,16 @@ inline bool may_overlap(Stream stream) {
 inline void launch(const void* function, LaunchShape shape, Stream stream, void** arguments,
                    const char* action) {
   std::array<cudaLaunchAttribute, 2> attributes{};
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = may_overlap(stream) ? 1 : 0;
-  attributes[1].id = cudaLaunchAttributeCooperative;
-  attributes[1].val.cooperative = shape.is_cooperative ? 1 : 0;
+  attributes[0].id = cudaLaunchAttributeCooperative;
+  attributes[0].val.cooperative = shape.is_cooperative ? 1 : 0;
+  attributes[1].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[1].val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{.gridDim = dim3(shape.num_blocks),
                                   .blockDim = dim3(shape.num_threads),
                                   .dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes),
                                   .stream = static_cast<cudaStream_t>(stream),
                                   .attrs = attributes.data(),
-                                  .numAttrs = attributes.size()};
+                                  .numAttrs = may_overlap(stream) ? 2U : 1U};
   check(cudaLaunchKernelExC(&config, function, arguments), action);
 }
 

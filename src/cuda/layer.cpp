@@ -19,7 +19,7 @@ namespace {
 const void* layer_kernel(Packing packing, Engine engine) {
   switch (engine) {
     case Engine::kCpu: break;
-    case Engine::kMma: return mma_kernel(packing);
+    case Engine::kMma: return has_fp8_operands(packing) ? mma_fp8_kernel(packing) : mma_kernel(packing);
     case Engine::kWgmma: return wgmma_kernel(packing);
     case Engine::kWgmmaWide: return wgmma_wide_kernel();
     case Engine::kBlockScaled: return block_scaled_kernel(packing);
@@ -31,9 +31,7 @@ Rows rows_of(const StridedMatrix& matrix) {
   return {static_cast<std::byte*>(matrix.data), static_cast<uint32_t>(matrix.row_stride * 2)};
 }
 
-TileRules rules_of(const LayerParams& params) {
-  return tile_rules(params.plan.engine, params.spec.layout.atom.packing);
-}
+TileRules rules_of(const LayerParams& params) { return params.plan.rules(params.spec.layout.atom.packing); }
 
 // Of tokens that need no rounding.
 DType plain_operand(const LayerParams& params) {
@@ -144,6 +142,7 @@ LayerParams params_for(const LayerSpec& spec, const LaunchPlan& plan, const Laye
   params.gemms[0] = {layout.fc1, fc1_input(params), fc1_output(params)};
   params.gemms[1] = {layout.fc2, input_from(params, plan.workspace.intermediate, layout.fc2),
                      fc2_output(params)};
+  if (is_before_hopper(plan.architecture)) return params;
   for (int gemm_idx = 0; gemm_idx < (layout.is_linear() ? 1 : 2); ++gemm_idx) {
     describe_tokens(params, gemm_idx);
     const WeightBox box = layout.atom.is_row_major ? WeightBox{rules_of(params).strip_multiple, 1}
@@ -196,7 +195,7 @@ void run_layer(const LayerSpec& spec, const LaunchPlan& plan, const LayerCall& c
   // A barrier of ranks waits for all of this one's blocks.
   launch(layer_kernel(spec.layout.atom.packing, plan.engine),
          {.num_blocks = plan.num_blocks,
-          .num_threads = spec_of(plan.engine).block.num_threads(),
+          .num_threads = block_of(plan.engine, plan.architecture).num_threads(),
           .shared_bytes = plan.shared_bytes(),
           .is_cooperative = params.is_expert_parallel()},
          stream, arguments.data(), "launch the layer");

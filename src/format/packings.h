@@ -67,6 +67,7 @@ constexpr bool is_block_scaled(Packing packing) {
 constexpr bool is_mxfp4_as_fp8(Packing packing) {
   return packing == Packing::kMxfp4AsFp8 || packing == Packing::kMxfp4AsFp8ByRow;
 }
+constexpr bool has_fp8_operands(Packing packing) { return traits_of(packing).operand == Operand::kE4m3; }
 constexpr bool decodes_to_fp8(Packing packing) { return traits_of(packing).decodes_to_fp8; }
 // Whether each atom's products are summed apart, and then scaled in FP32.
 constexpr bool has_second_sums(Packing packing) {

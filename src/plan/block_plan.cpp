@@ -75,11 +75,11 @@ LogitTile choose_logit_tile(const BlockSpec& block, int num_tokens, int num_bloc
 }
 
 // A small batch's launches are mostly latency, so two at once take little longer than one. Each gets SMs by
-// its bytes.
+// its bytes. It is dependent launch that lets them overlap.
 void share_out_blocks(const BlockSpec& block, int num_blocks, const DeviceSpec& gpu,
                       const PlanOptions& options, BlockLaunches& launches) {
   constexpr int kLeastBlocks = 16;
-  if (num_blocks < 2 * kLeastBlocks) return;
+  if (num_blocks < 2 * kLeastBlocks || is_before_hopper(gpu.architecture)) return;
   const ExpertLayout &shared = block.shared->layout, &routed = block.experts.layout;
   const int64_t shared_bytes = shared.num_experts * shared.expert_bytes;
   const int64_t routed_bytes = std::min<int64_t>(launches.batch.num_tokens * block.top_k, block.num_ids) *

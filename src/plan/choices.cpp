@@ -27,6 +27,17 @@ int64_t weight_bytes(const Work& work) {
   return std::min(work.num_pairs, work.spec.layout.num_experts) * expert_weight_bytes(work.spec.layout);
 }
 
+// With two warps to a scheduler, little hides what each stage costs. So it should hold two atoms, even of a
+// tile that has rather more tokens than most.
+int choose_paired_stages(const Work& work, const LaunchPlan& plan, int ring_bytes) {
+  const int num_rows = std::min(work.typical_rows(plan.row_tile_tokens) * 5 / 4, plan.row_tile_tokens);
+  const int bytes = bytes_of(work.rules, {plan.fc2_tile_strips, num_rows, 2});
+  for (const int num_stages : {4, 3, 2}) {
+    if (bytes <= stage_bytes_for(num_stages, ring_bytes)) return num_stages;
+  }
+  return 4;
+}
+
 }  // namespace
 
 int64_t expert_weight_bytes(const ExpertLayout& layout) {
@@ -122,10 +133,10 @@ bool chooses_to_copy_in_bulk(const Work& work, const LaunchPlan& plan) {
 }
 
 // Each addition rounds to 16 bits, so the error grows with top-k. What is saved is the sum's pass over
-// the partial rows, which shows only beside a short FC2.
-bool chooses_to_add_atomically(const Work& work) {
-  return !work.rules.has_tokens_as_rows && work.num_pairs >= 4096 && work.top_k <= 10 &&
-         work.spec.layout.intermediate <= 1024;
+// the partial rows, which shows only beside a short FC2. Before Hopper there is no such addition of BF16.
+bool chooses_to_add_atomically(const Work& work, const LaunchPlan& plan) {
+  return !is_before_hopper(plan.architecture) && !work.rules.has_tokens_as_rows && work.num_pairs >= 4096 &&
+         work.top_k <= 10 && work.spec.layout.intermediate <= 1024;
 }
 
 int choose_row_tile_tokens(const Work& work, const LaunchPlan& plan) {
@@ -185,6 +196,7 @@ int choose_fc1_tile_strips(const Work& work, const LaunchPlan& plan) {
     return plan.fc2_tile_strips;
   constexpr int kHalf = kMaxTileStrips / 2;
   const int num_tiles = std::min(work.num_pairs, layout.num_experts) * ceil_div(layout.fc1.num_strips, kHalf);
+  if (work.rules.warp_strips > 1 && num_tiles > 7 * work.num_blocks) return plan.fc2_tile_strips;
   return work.rules.splits_k && !plan.deals_tasks && 2 * num_tiles < 5 * work.num_blocks ? kHalf / 2 : kHalf;
 }
 
@@ -202,6 +214,7 @@ int choose_num_stages(const Work& work, const LaunchPlan& plan, int most_rows, i
       2 * bytes_of(rules, {plan.fc2_tile_strips, num_rows, 1}) <= stage_bytes_for(kNumLarge, ring_bytes);
   if (work.spec.layout.fc1.num_atoms == 1) return kMaxStages;
   if (rules.has_tokens_as_rows) return kNumLarge;
+  if (rules.warp_strips > 1) return choose_paired_stages(work, plan, ring_bytes);
   if (!rules.splits_k && decodes_to_fp8(rules.packing) && plan.rounds_in_tiles) return kNumHuge;
   if (!rules.splits_k && (work.spec.layout.is_linear() || decodes_to_fp8(rules.packing))) {
     if (work.spec.layout.is_linear() && plan.k_parts == 1 &&

@@ -44,7 +44,7 @@ bool chooses_to_deal(const Work& work, const LaunchPlan& plan);
 bool chooses_to_round_in_tiles(const Work& work);
 bool chooses_to_round_in_epilogue(const Work& work, const LaunchPlan& plan);
 bool chooses_to_copy_in_bulk(const Work& work, const LaunchPlan& plan);
-bool chooses_to_add_atomically(const Work& work);
+bool chooses_to_add_atomically(const Work& work, const LaunchPlan& plan);
 int choose_row_tile_tokens(const Work& work, const LaunchPlan& plan);
 int choose_tile_strips(const Work& work, const LaunchPlan& plan, int most_rows, int ring_bytes);
 int choose_fc1_tile_strips(const Work& work, const LaunchPlan& plan);

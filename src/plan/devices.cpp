@@ -19,14 +19,23 @@ struct NamedGpu {
 };
 
 constexpr int kDataCentreSharedBytes = 227 * 1024;
+constexpr int kA100SharedBytes = 163 * 1024;
 constexpr int kDesktopSharedBytes = 99 * 1024;
 
 constexpr std::array kNamedGpus{
+    NamedGpu{"a100", 80, 108, kA100SharedBytes},
+    NamedGpu{"a10", 86, 72, kDesktopSharedBytes},
+    NamedGpu{"rtx-3090", 86, 82, kDesktopSharedBytes},
+    NamedGpu{"l4", 89, 58, kDesktopSharedBytes},
+    NamedGpu{"l40s", 89, 142, kDesktopSharedBytes},
+    NamedGpu{"rtx-4090", 89, 128, kDesktopSharedBytes},
+    NamedGpu{"h20", 90, 78, kDataCentreSharedBytes},
     NamedGpu{"h100", 90, 132, kDataCentreSharedBytes},  // The SXM board.
     NamedGpu{"h200", 90, 132, kDataCentreSharedBytes},
     NamedGpu{"b200", 100, 148, kDataCentreSharedBytes},
     NamedGpu{"rtx-pro-6000", 120, 188, kDesktopSharedBytes},
     NamedGpu{"rtx-5090", 120, 170, kDesktopSharedBytes},
+    NamedGpu{"rtx-5080", 120, 84, kDesktopSharedBytes},
     NamedGpu{"dgx-spark", 121, 48, kDesktopSharedBytes},
 };
 

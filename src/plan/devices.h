@@ -4,15 +4,18 @@
 #include <string_view>
 
 #include "moesaic/plan.h"
-#include "plan/engines.h"
 
 namespace moesaic {
 
-constexpr std::string_view kSupportedArchitectures = "SM90, SM100/103 or SM120/121";
+constexpr std::string_view kSupportedArchitectures = "SM80 to SM90, SM100/103 or SM120/121";
 
 // The nvcc target that serves an architecture, or nothing.
 constexpr std::string_view cuda_target_for(int architecture) {
   switch (architecture) {
+    case 80:
+    case 86:
+    case 87: return "80";
+    case 89: return "89";
     case 90: return "90a";
     case 100:
     case 103: return "100f";
@@ -21,5 +24,8 @@ constexpr std::string_view cuda_target_for(int architecture) {
     default: return {};
   }
 }
+
+// Ampere and Ada have no bulk copies, tensor maps, dependent launch or setmaxnreg.
+constexpr bool is_before_hopper(int architecture) { return architecture < 90; }
 
 }  // namespace moesaic

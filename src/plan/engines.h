@@ -9,11 +9,12 @@
 #include "format/operand.h"
 #include "format/packings.h"
 #include "moesaic/plan.h"
+#include "plan/devices.h"
 
 namespace moesaic {
 
 // A block's warps. Those that do the math come first, so their threads are numbered from zero. Then come the
-// scheduler, the publisher and the token loaders, which hand some of their registers over.
+// scheduler, the publisher and the token loaders, which hand some of their registers over if they can.
 struct BlockShape {
   int math_warps, token_warps;
   int math_registers, other_registers;
@@ -23,6 +24,7 @@ struct BlockShape {
   [[nodiscard]] constexpr int first_token_warp() const { return math_warps + 2; }
   [[nodiscard]] constexpr int num_warps() const { return first_token_warp() + token_warps; }
 
+  [[nodiscard]] constexpr bool moves_registers() const { return math_registers != other_registers; }
   [[nodiscard]] constexpr int math_threads() const { return math_warps * kWarpLanes; }
   [[nodiscard]] constexpr int token_threads() const { return token_warps * kWarpLanes; }
   [[nodiscard]] constexpr int num_threads() const { return num_warps() * kWarpLanes; }
@@ -42,6 +44,10 @@ constexpr BlockShape kWideBlock{
     .math_warps = 8, .token_warps = 2, .math_registers = 216, .other_registers = 72};
 constexpr int kWarpgroupTokens = 64;
 
+// The same warps, where every thread has an equal share of the registers.
+constexpr BlockShape kEvenBlock{
+    .math_warps = 8, .token_warps = 2, .math_registers = 168, .other_registers = 168};
+
 // Under wgmma, warpgroups may share the K of a tile that has no more tokens than this.
 constexpr int kMaxWarpgroupSplitTokens = 64;
 
@@ -53,7 +59,7 @@ struct EngineSpec {
 };
 
 constexpr std::array kEngines{
-    EngineSpec{Engine::kMma, 90, 121, "SM90 and later have", kStripBlock},
+    EngineSpec{Engine::kMma, 80, 121, "SM80 and later have", kStripBlock},
     EngineSpec{Engine::kWgmma, 90, 90, "SM90 has", kStripBlock},
     EngineSpec{Engine::kWgmmaWide, 90, 90, "SM90 has", kWideBlock},
     EngineSpec{Engine::kBlockScaled, 120, 121, "SM120 and SM121 have", kStripBlock},
@@ -65,6 +71,13 @@ constexpr EngineSpec spec_of(Engine engine) {
     if (spec.engine == engine) return spec;
   }
   __builtin_unreachable();
+}
+
+// Where mma also runs large batches, its warps take two strips each. A token is then read from shared memory
+// half as often, which is what limits a warp with one.
+constexpr BlockShape block_of(Engine engine, int architecture) {
+  if (engine == Engine::kMma && is_before_hopper(architecture)) return kEvenBlock;
+  return engine == Engine::kMma && architecture >= 120 ? kWideBlock : spec_of(engine).block;
 }
 
 constexpr bool has_engine(int architecture, Engine engine) {
@@ -90,6 +103,7 @@ struct TileRules {
   int atom_bytes;
   int math_warps;
   int warp_tokens = 0;  // The most that a warp has accumulators for.
+  int warp_strips = 1;
   int strip_multiple = 1;
   int min_token_rows = 1;      // The rows of tokens that a stage has room for, however few there are.
   bool splits_k = false;       // Whether warps that have no strip of their own may share another's K.
@@ -101,16 +115,33 @@ struct TileRules {
 
   [[nodiscard]] constexpr bool may_split_k() const { return splits_k || splits_k_by_warpgroups; }
   [[nodiscard]] constexpr int max_tokens() const { return (splits_tokens ? 2 : 1) * warp_tokens; }
+  // The warps that have strips of their own, in a tile of so many.
+  [[nodiscard]] constexpr int strip_warps(int num_strips) const {
+    return static_cast<unsigned>(num_strips) / warp_strips;
+  }
+  // Those that a tile's main loop multiplies. Long loops are compiled for every other width.
+  [[nodiscard]] constexpr int loop_octets(int num_octets) const {
+    return warp_strips > 1 && num_octets > 6 ? round_up(num_octets, 2) : num_octets;
+  }
 };
 
+// With more tokens, 99 KiB would hold only one stage of the largest atoms, or the registers would not do.
+constexpr int mma_warp_tokens(const PackingTraits& traits, BlockShape block) {
+  if (traits.operand == Operand::kE4m3) return kFewestMaxTokens;
+  if (block.math_warps == kMaxTileStrips || traits.is_row_major || traits.has_atom_scales) return 64;
+  return block.moves_registers() ? 96 : 80;
+}
+
 // FP32 scales take a second set of accumulators, for an atom's own sums. Swizzles start at whole octets.
-constexpr TileRules tile_rules(Engine engine, Packing packing) {
+constexpr TileRules tile_rules(Engine engine, Packing packing, int architecture) {
   const PackingTraits traits = traits_of(packing);
-  TileRules rules{packing, traits.operand, atom_shape(packing).bytes, spec_of(engine).block.math_warps};
+  TileRules rules{packing, traits.operand, atom_shape(packing).bytes,
+                  block_of(engine, architecture).math_warps};
   switch (engine) {
     case Engine::kCpu: break;
     case Engine::kMma:
-      rules.warp_tokens = traits.operand == Operand::kE4m3 ? kFewestMaxTokens : 64;
+      rules.warp_strips = rules.strip_multiple = kMaxTileStrips / rules.math_warps;
+      rules.warp_tokens = mma_warp_tokens(traits, block_of(engine, architecture));
       rules.min_token_rows = traits.is_row_major ? kOctetTokens : 1;
       rules.splits_k = true;
       break;

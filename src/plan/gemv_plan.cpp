@@ -42,15 +42,16 @@ std::optional<GemvPlan> plan_gemv(const LayerSpec& spec, Batch batch, const Devi
   const ExpertLayout& layout = spec.layout;
   const Operand operand = traits_of(layout.atom.packing).operand;
   const auto num_tokens = static_cast<int>(batch.num_tokens), top_k = static_cast<int>(batch.top_k);
-  const int atoms = piece_atoms(layout.atom.bytes);
+  const int atoms = piece_atoms(layout.atom.bytes, gpu.architecture);
   GemvPlan plan{};
+  plan.architecture = gpu.architecture;
   plan.num_blocks = num_blocks > 0 ? num_blocks : static_cast<int>(options.max_sms.value_or(gpu.num_sms));
 
   int64_t bytes = kGemvControlBytes;
   const auto take = [&](int64_t size) {
     return static_cast<int>(std::exchange(bytes, bytes + round_up(size, kLineBytes)));
   };
-  int most_parts = 0;
+  int most_parts = 0, most_pieces = 0;  // A warp has a lane for each of its pieces.
   for (int gemm_idx = 0; gemm_idx < (layout.is_linear() ? 1 : 2); ++gemm_idx) {
     const GemmLayout& matrix = gemm_idx == 0 ? layout.fc1 : layout.fc2;
     GemvGemm& gemm = plan.gemms[gemm_idx];
@@ -63,23 +64,20 @@ std::optional<GemvPlan> plan_gemv(const LayerSpec& spec, Batch batch, const Devi
     gemm.tokens_offset = take(token_atoms * tokens.token_atom_bytes(operand));
     gemm.token_scales_offset = take(token_atoms * tokens.scale_atom_bytes(operand));
     gemm.terms_offset = take(strips * int64_t{sizeof(StripTerms)});
-    plan.most_pieces +=
-        static_cast<int>(ceil_div(int64_t{strips} * gemm.strip_pieces, warps_of_gemm(gemm_idx)));
+    most_pieces += static_cast<int>(ceil_div(int64_t{strips} * gemm.strip_pieces, warps_of_gemm(gemm_idx)));
     most_parts = std::max(most_parts, kGemvWarps + strips);
-    if (gemm_idx == 0) plan.most_strips = strips;
   }
   plan.slot_activations =
       plan.gemms[0].num_strips * kStripRows / (layout.kind == LayerKind::kGatedExperts ? 2 : 1);
   plan.router_rows = ceil_div(num_logits, plan.num_blocks);
-  const bool has_room = plan.most_pieces <= kWarpLanes &&
+  const bool has_room = most_pieces <= kWarpLanes &&
                         (layout.is_linear() || top_k * plan.slot_activations <= kMaxGemvActivations) &&
                         plan.router_rows * ceil_div(layout.hidden, kGemvRouterColumns) <= kMaxGemvRouterItems;
   if (!has_room) return std::nullopt;
 
   plan.parts_offset = take(int64_t{most_parts} * num_tokens * kStripRows * int{sizeof(float)});
-  plan.atom_scales_offset = take(layout.atom.has_scales_apart ? int64_t{kGemvWarps} * plan.most_pieces *
-                                                                    atoms * int{sizeof(AtomScales)}
-                                                              : 0);
+  plan.atom_scales_offset = take(
+      layout.atom.has_scales_apart ? int64_t{kGemvWarps} * most_pieces * atoms * int{sizeof(AtomScales)} : 0);
   plan.scratch_offset =
       take(num_logits > 0 ? routing::Scratch::quads_for(num_logits) * int64_t{sizeof(routing::Quad)} : 0);
   bytes = round_up(bytes, kStageAlignment);
@@ -96,11 +94,12 @@ std::optional<GemvPlan> plan_gemv(const LayerSpec& spec, Batch batch, const Devi
   return plan;
 }
 
-Plan summarize(const GemvPlan& plan, const LayerSpec& spec) {
+Plan summarize(const GemvPlan& plan, const LayerSpec& spec, Batch batch) {
+  const int most_strips = ceil_div(static_cast<int>(batch.top_k) * plan.gemms[0].num_strips, plan.num_blocks);
   return {.engine = Engine::kMma,
-          .tile = {.weight_rows = plan.most_strips * kStripRows,
+          .tile = {.weight_rows = most_strips * kStripRows,
                    .tokens = kOctetTokens,
-                   .k = piece_atoms(spec.layout.atom.bytes) * spec.layout.atom.k},
+                   .k = piece_atoms(spec.layout.atom.bytes, plan.architecture) * spec.layout.atom.k},
           .stages = kGemvStages,
           .shared_bytes = plan.shared_bytes,
           .num_blocks = plan.num_blocks};

@@ -1,5 +1,5 @@
 // The launch for the fewest tokens: a linear layer's up to eight, and experts' one. Such a launch is over in
-// microseconds, so its kernel (cuda/gemv/kernel.cu) has no roles and no list of tasks.
+// microseconds, so its kernel (cuda/gemv/kernel.cuh) has no roles and no list of tasks.
 #pragma once
 
 #include <array>
@@ -8,6 +8,7 @@
 #include "common/call.h"
 #include "format/packings.h"
 #include "moesaic/plan.h"
+#include "plan/devices.h"
 #include "plan/task.h"
 
 namespace moesaic {
@@ -24,8 +25,11 @@ constexpr bool has_gemv(Packing packing) {
 }
 
 // A *piece* is some atoms of one strip: what a warp copies and multiplies at a time. It fills a stage of the
-// warp's own ring.
-constexpr int piece_atoms(int atom_bytes) { return atom_bytes < 2048 ? 4 : 2; }
+// warp's own ring. Most chips have 99 KiB of shared memory, where the rings have room for half as much.
+constexpr int piece_atoms(int atom_bytes, int architecture) {
+  const bool has_room = !is_before_hopper(architecture) && architecture < 120;
+  return atom_bytes < 1024 ? 4 : (atom_bytes < 2048 ? 4 : 2) / (has_room ? 1 : 2);
+}
 
 // The last warp takes no piece of FC2, and clears up instead.
 constexpr int warps_of_gemm(int gemm_idx) { return kGemvWarps - gemm_idx; }
@@ -43,10 +47,9 @@ struct GemvGemm {
 };
 
 struct GemvPlan {
+  int architecture;
   int num_blocks;
   std::array<GemvGemm, 2> gemms;
-  int most_strips;   // Of FC1, in a block.
-  int most_pieces;   // Of a warp. It has a lane for each.
   int item_columns;  // Of a token, that a warp converts at a time.
   int slot_activations;
   int router_rows;  // Of a block, the gate's among them.
@@ -60,6 +63,6 @@ std::optional<GemvPlan> plan_gemv(const LayerSpec& spec, Batch batch, const Devi
                                   const PlanOptions& options, int num_blocks = 0, int num_logits = 0);
 
 // The part of it that users see, but for the workspace.
-Plan summarize(const GemvPlan& plan, const LayerSpec& spec);
+Plan summarize(const GemvPlan& plan, const LayerSpec& spec, Batch batch);
 
 }  // namespace moesaic

@@ -36,7 +36,7 @@ Engine engine_for(const ExpertLayout& layout, Batch batch, const DeviceSpec& gpu
 Work work_of(const LaunchPlan& plan, const LayerSpec& spec, Batch batch) {
   return {
       .spec = spec,
-      .rules = tile_rules(plan.engine, spec.layout.atom.packing),
+      .rules = plan.rules(spec.layout.atom.packing),
       .num_blocks = plan.num_blocks,
       .num_tokens = batch.num_tokens,
       .top_k = static_cast<int>(batch.top_k),
@@ -135,8 +135,9 @@ void plan_ring(const Work& work, const PlanHints& hints, int ring_bytes, LaunchP
 
 WeightBox box_for(const TileRules& rules, TileSize tile, const LaunchPlan& plan) {
   if (rules.has_tokens_as_rows) return {tile.num_strips, 1};
-  if (is_row_major(rules.packing) || token_bytes(rules.operand) != kLineBytes ||
-      2 * tile.num_strips <= kMaxTileStrips || tile.num_atoms == 0)
+  if (is_before_hopper(plan.architecture) || is_row_major(rules.packing) ||
+      token_bytes(rules.operand) != kLineBytes || 2 * tile.num_strips <= kMaxTileStrips ||
+      tile.num_atoms == 0)
     return {};
   const int atoms = stage_shape(rules, tile, plan.stage_bytes, rules.splits_k && plan.warps_share_k).atoms;
   return atoms < tile.num_atoms && atoms * rules.atom_bytes <= kMaxBoxStripBytes
@@ -186,6 +187,7 @@ LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu
   // Hints are timed on a rank's own batch, and not on what arrives from others.
   const PlanHints hints = most_arrivals ? PlanHints{} : hints_for(batch, options);
   LaunchPlan plan{};
+  plan.architecture = gpu.architecture;
   plan.engine = engine_for(layout, batch, gpu, options, hints.engine);
   plan.is_batch_invariant = options.batch_invariant;
   plan.num_blocks =
@@ -220,7 +222,7 @@ LaunchPlan plan_launch(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu
           ? plan.chunk_tokens
           : nearest_row_tile_tokens(work, hints.tile_tokens.value_or(choose_row_tile_tokens(work, plan)));
   if (!options.deterministic && call.can_add_to_out && plan.sorting == Sorting::kByTasks &&
-      chooses_to_add_atomically(work)) {
+      chooses_to_add_atomically(work, plan)) {
     side_bytes = row_target_bytes(work.rules, plan.row_tile_tokens, gpu);
     plan.adds_atomically = side_bytes.has_value();
   }

@@ -52,6 +52,7 @@ struct WeightBox {
 constexpr int kMaxBoxStripBytes = 2048;
 
 struct LaunchPlan {
+  int architecture;
   Engine engine;
   Sorting sorting;
   bool deals_tasks;  // Block b takes tasks b, b + num_blocks, ... Otherwise blocks claim them.
@@ -84,6 +85,9 @@ struct LaunchPlan {
   RowItems row_items;
   WorkspaceLayout workspace;
 
+  [[nodiscard]] constexpr TileRules rules(Packing packing) const {
+    return tile_rules(engine, packing, architecture);
+  }
   // FC1's tiles put sentinels in the partial rows, and sums wait for FC2 to replace those, not for its count.
   [[nodiscard]] constexpr bool polls_partials() const { return sorting == Sorting::kInEveryBlock; }
   [[nodiscard]] constexpr int shared_bytes() const { return ring_offset + num_stages * stage_bytes; }

@@ -232,7 +232,7 @@ Plan plan(const LayerSpec& spec, Batch batch, const DeviceSpec& device, const Pl
   const int64_t workspace_bytes = batch.num_tokens == 0 ? 0 : with_alignment_slack(result.workspace_bytes);
   if (const auto gemv =
           device.type == DeviceType::kCpu ? std::nullopt : plan_gemv(spec, planned, device, options))
-    result = summarize(*gemv, spec);
+    result = summarize(*gemv, spec, planned);
   result.workspace_bytes = workspace_bytes;
   return result;
 }

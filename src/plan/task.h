@@ -73,7 +73,7 @@ struct alignas(8) RowTarget {
 
 // A math warp's share of a tile.
 struct WarpShare {
-  int strip_idx;  // Within the tile.
+  int strip_idx;  // Its first, within the tile.
   int k_part;
   Span token_rows;  // Of a stage.
   bool has_work;
@@ -84,7 +84,8 @@ constexpr WarpShare share_of(const Task& tile, int warp_idx) {
   const int num_rows = tile.stage.token_rows;
   if (!kRules.splits_k && (!kRules.splits_k_by_warpgroups || tile.stage.k_split == 1))
     return {warp_idx, 0, {0, num_rows}, warp_idx < tile.span.count};
-  const int part = quotient(warp_idx, tile.span.count), strip_idx = warp_idx - part * tile.span.count;
+  const int part_warps = kRules.strip_warps(tile.span.count), part = quotient(warp_idx, part_warps);
+  const int strip_idx = (warp_idx - part * part_warps) * kRules.warp_strips;
   const int split_row = kRules.splits_tokens ? tile.stage.split_row : 0;
   if (split_row == 0) return {strip_idx, part, {0, num_rows}, part < tile.stage.k_split};
   return {strip_idx, 0, {part * split_row, part == 0 ? split_row : num_rows - split_row}, part < 2};

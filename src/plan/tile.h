@@ -58,7 +58,7 @@ struct TileSize {
 constexpr int token_rows_for(const TileRules& rules, int num_tokens) {
   if (rules.has_tokens_as_rows) return round_up(num_tokens, kWarpgroupTokens);
   return num_tokens < kOctetTokens ? std::max(num_tokens, rules.min_token_rows)
-                                   : round_up(num_tokens, kOctetTokens);
+                                   : rules.loop_octets(ceil_div(num_tokens, kOctetTokens)) * kOctetTokens;
 }
 
 // If one stage were to hold all of it.
@@ -88,7 +88,8 @@ constexpr StageShape stage_shape(const TileRules& rules, TileSize tile, int stag
       shares_k && (rules.splits_k_by_warpgroups
                        ? token_rows <= kMaxWarpgroupSplitTokens && 2 * tile.num_strips <= rules.math_warps
                        : rules.splits_k && !splits_tokens);
-  const int k_split = splits_k ? std::min(quotient(rules.math_warps, tile.num_strips), most) : 1;
+  const int k_split =
+      splits_k ? std::min(quotient(rules.math_warps, rules.strip_warps(tile.num_strips)), most) : 1;
   const bool fills_lines = rules.atom_bytes % kLineBytes != 0 && k_split <= 2 && most >= kLineAtoms;
   const int multiple = fills_lines ? kLineAtoms : k_split;
   return {.strips = tile.num_strips,

@@ -19,6 +19,7 @@ struct Product {
   float* gate_logits = nullptr;  // [tokens]
 
   [[nodiscard]] constexpr bool has_gate() const { return gate.data != nullptr; }
+  [[nodiscard]] constexpr int num_rows() const { return num_experts + (has_gate() ? 1 : 0); }
 };
 
 }  // namespace moesaic::routing

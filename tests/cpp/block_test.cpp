@@ -208,7 +208,7 @@ TEST(BlockPlan, TheWorkspaceNeverShrinks) {
     blocks.insert(blocks.end(), others.begin(), others.end());
   }
   for (const DeviceSpec& device :
-       {describe(Device{}), describe("h100"), describe("b200"), describe("rtx-5090")}) {
+       {describe(Device{}), describe("rtx-3090"), describe("h100"), describe("b200"), describe("rtx-5090")}) {
     for (const bool batch_invariant : {false, true}) {
       for (size_t idx = 0; idx < blocks.size(); ++idx) {
         int64_t before = 0;

@@ -48,7 +48,7 @@ TEST(Exchange, TablesAndThePartsOfARowLieApart) {
 }
 
 TEST(Exchange, APlanForFewTokensHoldsWhateverOtherRanksSend) {
-  for (const char* name : {"h100", "rtx-5090"}) {
+  for (const char* name : {"rtx-3090", "h100", "rtx-5090"}) {
     for (const Format format : {Format::kNvfp4, Format::kBf16}) {
       MoeConfig config = kLocal;
       config.format = format,
@@ -62,9 +62,7 @@ TEST(Exchange, APlanForFewTokensHoldsWhateverOtherRanksSend) {
               plan_launch(spec, {num_tokens, 4}, describe(name), {}, {.most_arrivals = most_arrivals});
           const TileSize largest{plan.fc2_tile_strips, std::min(plan.row_tile_tokens, 4 * plan.chunk_tokens),
                                  1};
-          EXPECT_EQ(
-              stage_shape(tile_rules(plan.engine, spec.layout.atom.packing), largest, plan.stage_bytes).atoms,
-              1);
+          EXPECT_EQ(stage_shape(plan.rules(spec.layout.atom.packing), largest, plan.stage_bytes).atoms, 1);
           EXPECT_TRUE(plan.sorting == Sorting::kByTasks && !plan.deals_tasks && !plan.rounds_in_tiles);
           EXPECT_GE(plan.chunk_tokens, std::min(most_arrivals, 8192));
           EXPECT_EQ(plan.workspace.bytes, workspace_bytes);

@@ -21,7 +21,8 @@ constexpr int64_t kMostTokens = (int64_t{1} << 31) - 1;
 
 std::vector<DeviceSpec> all_devices() {
   std::vector devices{describe(Device{})};
-  for (const char* name : {"h100", "h200", "b200", "rtx-pro-6000", "rtx-5090", "dgx-spark"}) {
+  for (const char* name :
+       {"a100", "rtx-3090", "l4", "h100", "h200", "b200", "rtx-pro-6000", "rtx-5090", "dgx-spark"}) {
     devices.push_back(describe(name));
   }
   return devices;
@@ -105,8 +106,8 @@ TEST(Plan, MaxSmsBoundsTheGrid) {
 
 TEST(Plan, AGpuWithoutKernelsIsRefused) {
   DeviceSpec gpu = describe("h100");
-  gpu.architecture = 89;
-  EXPECT_THAT(why_unsupported(kBase, kBatch, gpu), Optional(HasSubstr("is SM89, but the kernels need SM90")));
+  gpu.architecture = 75;
+  EXPECT_THAT(why_unsupported(kBase, kBatch, gpu), Optional(HasSubstr("is SM75, but the kernels need SM80")));
 }
 
 TEST(Plan, PlainWeightsTakeTokensOfTheirOwnTypeAndOthersEither) {

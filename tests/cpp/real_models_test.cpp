@@ -16,7 +16,6 @@
 namespace moesaic {
 namespace {
 
-constexpr int kSm120SharedBytes = 101'376;
 constexpr int kMostTokens = 16'384;
 
 struct Model {
@@ -104,28 +103,35 @@ std::vector<std::pair<LayerSpec, int>> layers_of(const Model& model, Format form
 
 // Whatever the routing, no tile is larger than the plan's largest, so one atom of that must fit in a stage.
 bool fits(const LaunchPlan& plan, const LayerSpec& spec, Batch batch, const DeviceSpec& gpu) {
-  const TileRules rules = tile_rules(plan.engine, spec.layout.atom.packing);
+  const TileRules rules = plan.rules(spec.layout.atom.packing);
   const TileSize largest{
       .num_strips = plan.fc2_tile_strips,
       .num_tokens = std::min(plan.row_tile_tokens, plan.chunk_tokens * static_cast<int>(batch.top_k)),
       .num_atoms = 1};
-  return plan.shared_bytes() <= kSm120SharedBytes && plan.num_blocks <= gpu.num_sms && plan.num_stages >= 2 &&
+  return plan.shared_bytes() <= gpu.shared_bytes && plan.num_blocks <= gpu.num_sms && plan.num_stages >= 2 &&
          plan.num_stages <= kMaxStages && stage_shape(rules, largest, plan.stage_bytes).atoms == 1 &&
          (largest.num_tokens <= rules.warp_tokens || 2 * largest.num_strips <= kMaxTileStrips);
 }
 
 class RealModels : public testing::TestWithParam<const char*> {};
-INSTANTIATE_TEST_SUITE_P(Sm120, RealModels, testing::Values("rtx-pro-6000", "rtx-5090", "dgx-spark"));
+class RealModelsOnSm120 : public RealModels {};
+const auto kSm120Cards = testing::Values("rtx-pro-6000", "rtx-5090", "dgx-spark");
+INSTANTIATE_TEST_SUITE_P(Sm80, RealModels,
+                         testing::Values("a100", "a10", "rtx-3090", "l4", "l40s", "rtx-4090"));
+INSTANTIATE_TEST_SUITE_P(Sm120, RealModels, kSm120Cards);
+INSTANTIATE_TEST_SUITE_P(Sm120, RealModelsOnSm120, kSm120Cards);
 
 TEST_P(RealModels, EveryPlanFitsSharedMemoryWithOneBlockToAnSm) {
   const DeviceSpec gpu = describe(GetParam());
   const std::vector<int> counts = token_counts();
+  std::vector<PlanOptions> choices{{.deterministic = false}};
+  // Earlier cards have only one way. With an input format, mma is what a later one falls back to.
+  if (!is_before_hopper(gpu.architecture))
+    choices.insert(choices.end(), {{}, {.engine = Engine::kMma, .deterministic = false}});
   for (const Model& model : kModels) {
     for (const auto& [format, input_format] : kPairings) {
       for (const auto& [spec, top_k] : layers_of(model, format, input_format)) {
-        // With an input format, mma is what a card falls back to.
-        for (const PlanOptions& options :
-             {PlanOptions{}, {.engine = Engine::kMma, .deterministic = false}, {.deterministic = false}}) {
+        for (const PlanOptions& options : choices) {
           for (const int num_tokens : counts) {
             const Batch batch{num_tokens, top_k};
             ASSERT_TRUE(fits(plan_launch(spec, batch, gpu, options), spec, batch, gpu))
@@ -137,7 +143,7 @@ TEST_P(RealModels, EveryPlanFitsSharedMemoryWithOneBlockToAnSm) {
   }
 }
 
-TEST_P(RealModels, Nvfp4TakesEveryTileAndTheShallowestHasSevenStagesOrMore) {
+TEST_P(RealModelsOnSm120, Nvfp4TakesEveryTileAndTheShallowestHasSevenStagesOrMore) {
   const DeviceSpec gpu = describe(GetParam());
   std::set<std::tuple<int, int, int>> tiles;
   for (const Model& model : kModels) {

@@ -20,17 +20,22 @@ namespace {
 struct Kernel {
   Engine engine;
   Packing packing;
+  int architecture;
 };
 
 // Between them, these have every kind of rule that an engine or a packing can bring.
-constexpr std::array kKernels{Kernel{Engine::kMma, Packing::kNvfp4ForFp4},
-                              Kernel{Engine::kMma, Packing::kFp8ForFp8},
-                              Kernel{Engine::kMma, Packing::kBf16},
-                              Kernel{Engine::kWgmma, Packing::kNvfp4},
-                              Kernel{Engine::kWgmma, Packing::kFp8ForFp8},
-                              Kernel{Engine::kWgmmaWide, Packing::kFp8ForFp8},
-                              Kernel{Engine::kBlockScaled, Packing::kNvfp4ForFp4},
-                              Kernel{Engine::kBlockScaled, Packing::kFp8ForFp8}};
+constexpr std::array kKernels{Kernel{Engine::kMma, Packing::kNvfp4ForFp4, 90},
+                              Kernel{Engine::kMma, Packing::kFp8ForFp8, 90},
+                              Kernel{Engine::kMma, Packing::kBf16, 90},
+                              Kernel{Engine::kMma, Packing::kNvfp4ForFp4, 120},
+                              Kernel{Engine::kMma, Packing::kNvfp4, 89},
+                              Kernel{Engine::kMma, Packing::kFp8ForFp8, 89},
+                              Kernel{Engine::kMma, Packing::kBf16, 89},
+                              Kernel{Engine::kWgmma, Packing::kNvfp4, 90},
+                              Kernel{Engine::kWgmma, Packing::kFp8ForFp8, 90},
+                              Kernel{Engine::kWgmmaWide, Packing::kFp8ForFp8, 90},
+                              Kernel{Engine::kBlockScaled, Packing::kNvfp4ForFp4, 120},
+                              Kernel{Engine::kBlockScaled, Packing::kFp8ForFp8, 120}};
 
 // One chunk of a random layer under random, and often skewed, routing.
 struct Chunk {
@@ -42,7 +47,7 @@ struct Chunk {
   std::vector<Task> tasks{};  // Up to the kEndOfChunk.
   ScheduleStart next_start{};
 
-  [[nodiscard]] TileRules rules() const { return tile_rules(plan.engine, spec.layout.atom.packing); }
+  [[nodiscard]] TileRules rules() const { return plan.rules(spec.layout.atom.packing); }
   [[nodiscard]] int count(TaskKind kind) const {
     return static_cast<int>(std::ranges::count(tasks, kind, &Task::kind));
   }
@@ -71,7 +76,9 @@ void list_tasks(Chunk& chunk) {
 
 template <size_t... kIdx>
 void list_tasks_by_rules(Chunk& chunk, size_t kernel_idx, std::index_sequence<kIdx...> /*all*/) {
-  std::array{list_tasks<tile_rules(kKernels[kIdx].engine, kKernels[kIdx].packing)>...}.at(kernel_idx)(chunk);
+  std::array{
+      list_tasks<tile_rules(kKernels[kIdx].engine, kKernels[kIdx].packing, kKernels[kIdx].architecture)>...}
+      .at(kernel_idx)(chunk);
 }
 
 // Many of these cannot be followed as they are.
@@ -98,7 +105,7 @@ Chunk random_chunk(unsigned seed) {
   const auto kind = static_cast<LayerKind>(up_to(3) - 1);
   const bool is_linear = kind == LayerKind::kLinear;
   const size_t kernel_idx = seed % kKernels.size();
-  const auto [engine, packing] = kKernels.at(kernel_idx);
+  const auto [engine, packing, architecture] = kKernels.at(kernel_idx);
   Chunk chunk;
   chunk.spec.layout = expert_layout({.kind = kind,
                                      .atom = atom_shape(packing),
@@ -114,8 +121,10 @@ Chunk random_chunk(unsigned seed) {
 
   const Batch batch{.num_tokens = small_or_up_to(toss() ? 200 : 3000),
                     .top_k = is_linear ? 1 : small_or_up_to(kMaxTopK)};
-  const bool is_hopper = engine == Engine::kMma ? toss() : has_engine(90, engine);
-  const DeviceSpec gpu = describe(is_hopper ? "h100" : toss() ? "rtx-pro-6000" : "dgx-spark");
+  const DeviceSpec gpu = describe(architecture == 90  ? "h100"
+                                  : architecture < 90 ? (toss() ? "a100" : "l4")
+                                  : toss()            ? "rtx-pro-6000"
+                                                      : "dgx-spark");
   PlanOptions options{.engine = engine, .max_sms = small_or_up_to(gpu.num_sms), .deterministic = toss()};
   if (toss()) options.hints = {random_hints(batch, random)};
   chunk.plan = plan_launch(chunk.spec, batch, gpu, options, {.has_tokens_in_vectors = toss()});
@@ -303,7 +312,7 @@ TEST(Schedule, ATileFitsItsWarpsItsStageAndItsBuffers) {
 }
 
 TEST(Schedule, OneTokenGivesNearlyEveryBlockOneTile) {
-  constexpr TileRules kRules = tile_rules(Engine::kMma, Packing::kNvfp4);
+  constexpr TileRules kRules = tile_rules(Engine::kMma, Packing::kNvfp4, 90);
   EXPECT_EQ(10 * tiles_per_row_tile(kRules, 132, 32, kMaxTileStrips, 10), 130);
   EXPECT_EQ(8 * tiles_per_row_tile(kRules, 132, 96, kMaxTileStrips, 8), 128);
 }
@@ -344,7 +353,7 @@ void expect_fits(const LayerSpec& spec, Batch batch, const DeviceSpec& gpu) {
 }
 
 TEST(LaunchPlan, EveryShapeFitsTheDeviceAndTheKernelsIntegers) {
-  for (const char* name : {"h100", "b200", "rtx-5090"}) {
+  for (const char* name : {"a100", "rtx-4090", "h100", "b200", "rtx-5090"}) {
     for (const Packing packing :
          {Packing::kNvfp4, Packing::kMxfp8ForFp8, Packing::kFp8ForFp8, Packing::kBf16}) {
       for (const auto& [hidden, intermediate] :

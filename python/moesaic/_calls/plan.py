@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moesaic._native import device_index, lib, resolve_device, why_no_gpu
+from moesaic._native import DeviceSpec, device_index, lib, resolve_device, why_no_gpu
 from moesaic._settings.activation import Activation, as_activation
 from moesaic._settings.arguments import as_integer, as_name
 from moesaic._settings.config import (
@@ -68,9 +68,9 @@ def plan(
     An expert layer takes `hidden`, `intermediate`, `num_experts`, `top_k`, and an `activation` if that is not
     swiglu. A linear one takes `in_features` and `out_features`.
 
-    `gpu` is a device of this machine, or the name of a GPU that need not be present: h100, h200, b200,
-    rtx-pro-6000, rtx-5090 or dgx-spark. The default is the current GPU, or the CPU if that cannot be used.
-    `engine` is that of the layers.
+    `gpu` is a device of this machine, or the name of a GPU that need not be present, such as a100,
+    rtx-4090, h100 or dgx-spark. The default is the current GPU, or the CPU if that cannot be used. `engine`
+    is that of the layers.
     """
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype is {dtype!r}, but must be a torch.dtype.")
@@ -147,3 +147,8 @@ def name_or_index(gpu: str | torch.device | None) -> str | int:
     if isinstance(gpu, str) and gpu.lower().partition(":")[0] not in ("cpu", "cuda"):
         return gpu
     return device_index(resolve_device(gpu.lower() if isinstance(gpu, str) else gpu))
+
+
+def spec_of(gpu: str | torch.device | None) -> DeviceSpec:
+    """Of the `gpu` of a plan."""
+    return DeviceSpec(*lib.device_spec(name_or_index(gpu)))

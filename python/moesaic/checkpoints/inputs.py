@@ -2,10 +2,11 @@
 
 import torch
 
-from moesaic._calls.plan import plan, supports
+from moesaic._calls.plan import plan, spec_of, supports
 from moesaic._weights.experts import STORED_SCALE_FORMATS
 
 AUTO = "auto"
+_ADA = 89  # There mma itself has FP8 tensor cores.
 _PREFILL = {"in_features": 4096, "out_features": 4096, "num_tokens": 4096}
 
 
@@ -30,4 +31,5 @@ def has_tensor_cores(format: str, input_format: str | None, device: torch.device
     if not supports(**problem)[0]:
         return False
     engine = plan(**problem).engine  # type: ignore[arg-type]
-    return engine == "block_scaled" or (engine.startswith("wgmma") and str(input_format).startswith("fp8"))
+    has_fp8 = engine.startswith("wgmma") or spec_of(device).architecture == _ADA
+    return engine == "block_scaled" or (has_fp8 and str(input_format).startswith("fp8"))

@@ -25,8 +25,23 @@ _GPU_HELP = "A GPU's name, as for plan, or cpu, cuda or cuda:N. Default: this ma
 _HEADINGS = ("layers", "format", "inputs", "runs in", "stored", "per token", "share")
 _NUM_TEXT_COLUMNS = 4
 _PLUGIN_KINDS = {"experts": "experts", "linear": "projections"}
-# As their makers give them. Each card has a few per cent more, of which its driver takes some.
-_GIGABYTES = {"h100": 80, "h200": 141, "b200": 180, "rtx-pro-6000": 96, "rtx-5090": 32, "dgx-spark": 128}
+# As their makers give them, for the larger A100. Each has a few per cent more, and its driver takes some.
+_GIGABYTES = {
+    "a100": 80,
+    "a10": 24,
+    "rtx-3090": 24,
+    "l4": 24,
+    "l40s": 48,
+    "rtx-4090": 24,
+    "h20": 96,
+    "h100": 80,
+    "rtx-5080": 16,
+    "h200": 141,
+    "b200": 180,
+    "rtx-pro-6000": 96,
+    "rtx-5090": 32,
+    "dgx-spark": 128,
+}
 
 
 def inspect(

@@ -7,7 +7,7 @@ import typer
 from rich.console import Console
 
 from moesaic import __version__
-from moesaic._calls.plan import Plan, name_or_index
+from moesaic._calls.plan import Plan, spec_of
 from moesaic._native import DeviceSpec, lib, why_no_gpu
 from moesaic.bench.display import bytes_text
 from moesaic.bench.formats import NO_INPUT_FORMAT, Formats
@@ -27,7 +27,7 @@ from moesaic.cli.output import check_writable, publish
 
 JSON_VERSION = 1  # Rises when a field is removed or changes its meaning.
 _GPU_HELP = (
-    "h100, h200, b200, rtx-pro-6000, rtx-5090 or dgx-spark, which need not be present; or this machine's "
+    "A card's name, such as a100, rtx-4090, h100 or dgx-spark, which need not be present; or this machine's "
     "cpu, cuda or cuda:N. Default: this machine's GPU."
 )
 _HEADINGS = ("shape", "tokens", "engine", "tile", "stages", "shared", "blocks", "workspace")
@@ -58,7 +58,7 @@ def plan(
         raise ValueError(f"There is no GPU to plan for. Name one, as in --gpu rtx-pro-6000. {reason}")
     gpu = "cuda" if gpu is None else gpu
     try:
-        device = DeviceSpec(*lib.device_spec(name_or_index(gpu)))
+        device = spec_of(gpu)
     except RuntimeError as error:
         raise ValueError(f"--gpu is {gpu}, which cannot be used: {error}") from error
     device_type = "cuda" if device.architecture else "cpu"

@@ -31,5 +31,6 @@ struct GemvParams {
 
 // If has_gemv().
 const void* gemv_kernel(const ExpertLayout& layout);
+const void* gemv_fp8_kernel(const ExpertLayout& layout);
 
 }  // namespace moesaic::gpu

@@ -16,6 +16,7 @@
 #include "common/integers.h"
 #include "cuda/gemv/shared_state.cuh"
 #include "cuda/layer/engines/mma.cuh"
+#include "cuda/layer/loaders/row_major.cuh"
 #include "cuda/layer/shared_state.cuh"
 #include "cuda/ptx/copy.cuh"
 
@@ -67,7 +68,7 @@ class Pieces {
   // Before the kernel before has ended.
   __device__ Pieces(const GemvParams& params, GemvShared& shared)
       : params_(params), shared_(shared), lane_(own_lane()), warp_(own_warp()) {
-    if (lane_ < kGemvStages) shared.landed[warp_][lane_].init(1);
+    if (lane_ < kGemvStages) shared.landed[warp_][lane_].init(kWeightArrivals);
     ptx::fence_async_proxy();
     __syncwarp();
   }
@@ -103,22 +104,13 @@ class Pieces {
 
   // Fills the ring, and fetches the scales and biases that lie apart.
   __device__ void start() {
-    if (lane_ >= num_all_) return;
-    const ExpertLayout& layout = params_.spec.layout;
-    const GemmLayout& matrix = params_.matrices[gemm_idx()];
-    expert_idx_ = kIsLinear ? 0 : shared_.live[place_.live_idx].expert_idx;
-    const std::byte* expert = kIsLinear ? params_.call.packed : params_.call.expert(expert_idx_, layout);
-    from_ = expert + matrix.atom_offset(place_.strip_idx, first_atom_, kAtomBytes);
-    if constexpr (has_atom_scales(Weights::kPacking)) {
-#pragma unroll
-      for (int atom = 0; atom < kAtoms; ++atom) {
-        ptx::copy_16_bytes(atom_scales(lane_) + atom,
-                           expert + matrix.atom_scale_offset(place_.strip_idx, first_atom_ + atom),
-                           atom < work().num_atoms, false);
-      }
+    if (lane_ < num_all_) start_own_piece();
+    if constexpr (ptx::kIsBeforeHopper) {
+      __syncwarp();
+#pragma unroll 1
+      for (int idx = 0; idx < std::min(num_all_, int{kGemvStages}); ++idx)
+        copy_by_lanes(idx, (ring_.idx() + idx) % kGemvStages);
     }
-    if (lane_ < kGemvStages) copy_to((ring_.idx() + lane_) % kGemvStages);
-    if (first_atom_ == 0) fetch_terms(expert, matrix);
   }
 
   // Leaves the parts in shared memory, as [part][token][row].
@@ -128,8 +120,9 @@ class Pieces {
     const GemvGemm& gemm = params_.plan.gemms[kGemmIdx];
     const int num_tokens = kIsLinear ? params_.call.num_tokens : 1;
     const StageShape shape{.strips = 1, .token_rows = num_tokens, .atoms = kAtoms, .k_split = 1};
-    if (kGemmIdx == 0 && has_atom_scales(Weights::kPacking)) ptx::wait_for_copies(), __syncwarp();
-    std::array<float, kOctetSums> sums{};
+    if (kGemmIdx == 0 && has_atom_scales(Weights::kPacking)) wait_for_terms(), __syncwarp();
+    WarpSums<1, kOctetSums> warp_sums{};
+    auto& [sums] = warp_sums;
 #pragma unroll 1
     for (int idx = kGemmIdx == 0 ? 0 : num_fc1_; idx < (kGemmIdx == 0 ? num_fc1_ : num_all_); ++idx) {
       const auto piece = __builtin_bit_cast(Work, __shfl_sync(ptx::kAllLanes, work_, idx));
@@ -149,9 +142,13 @@ class Pieces {
            .shape = shape,
            .lane = lane_,
            .is_last = false},
-          sums.data());
+          warp_sums);
       __syncwarp();
-      if (lane_ == idx + kGemvStages && lane_ < num_all_) copy_to(ring_.idx());
+      if constexpr (ptx::kIsBeforeHopper) {
+        if (idx + kGemvStages < num_all_) copy_by_lanes(idx + kGemvStages, ring_.idx());
+      } else {
+        if (lane_ == idx + kGemvStages && lane_ < num_all_) copy_to(ring_.idx());
+      }
       __syncwarp();
       ring_.advance(kGemvStages);
       if (!piece.ends_part) continue;
@@ -162,7 +159,7 @@ class Pieces {
       if (token + 1 < num_tokens) pairs[kStripRows / 2] = {sums[1], sums[3]};
       sums = {};
     }
-    ptx::wait_for_copies();
+    wait_for_terms();
   }
 
   // After FC1: lets FC2's first pieces land, so that the ring can be filled anew.
@@ -176,7 +173,8 @@ class Pieces {
   }
 
  private:
-  static constexpr int kAtomBytes = atom_shape(Weights::kPacking).bytes, kAtoms = piece_atoms(kAtomBytes);
+  static constexpr int kAtomBytes = atom_shape(Weights::kPacking).bytes,
+                       kAtoms = piece_atoms(kAtomBytes, ptx::kArchitecture);
 
   // What the whole warp needs to know of a piece. A block has at most 512 pieces.
   struct Work {
@@ -191,6 +189,52 @@ class Pieces {
   [[nodiscard]] __device__ AtomScales* atom_scales(int piece_idx) const {
     return shared_.at<AtomScales>(params_.plan.atom_scales_offset) +
            (piece_idx * kGemvWarps + warp_) * kAtoms;
+  }
+
+  __device__ void start_own_piece() {
+    const ExpertLayout& layout = params_.spec.layout;
+    const GemmLayout& matrix = params_.matrices[gemm_idx()];
+    expert_idx_ = kIsLinear ? 0 : shared_.live[place_.live_idx].expert_idx;
+    const std::byte* expert = kIsLinear ? params_.call.packed : params_.call.expert(expert_idx_, layout);
+    from_ = expert + matrix.atom_offset(place_.strip_idx, first_atom_, kAtomBytes);
+    if constexpr (has_atom_scales(Weights::kPacking)) {
+#pragma unroll
+      for (int atom = 0; atom < kAtoms; ++atom) {
+        ptx::copy_16_bytes(atom_scales(lane_) + atom,
+                           expert + matrix.atom_scale_offset(place_.strip_idx, first_atom_ + atom),
+                           atom < work().num_atoms, false);
+      }
+    }
+    if (!ptx::kIsBeforeHopper && lane_ < kGemvStages) copy_to((ring_.idx() + lane_) % kGemvStages);
+    if (first_atom_ == 0) fetch_terms(expert, matrix);
+  }
+
+  // The whole warp calls this. Once a piece has landed, so have all of the lanes' earlier copies.
+  __device__ void copy_by_lanes(int piece_idx, int stage_idx) const {
+    const auto of_piece = [&](auto own) { return __shfl_sync(ptx::kAllLanes, own, piece_idx); };
+    const int num_atoms = of_piece(static_cast<int>(work().num_atoms));
+    const uint32_t to = ptx::shared_address(stage(stage_idx));
+    if constexpr (is_row_major(Weights::kPacking)) {
+      const RowMajorMatrix matrix = row_major_matrix(
+          params_.call, params_.spec.layout, params_.matrices[of_piece(gemm_idx())], of_piece(expert_idx_));
+      const int strip_idx = of_piece(place_.strip_idx), first_atom = of_piece(first_atom_);
+#pragma unroll 1
+      for (int atom = 0; atom < num_atoms; ++atom)
+        matrix.copy_atoms(to + atom * kAtomBytes, {strip_idx, 1}, first_atom + atom);
+    } else {
+      const auto* from = __builtin_bit_cast(const std::byte*, of_piece(__builtin_bit_cast(uint64_t, from_)));
+#pragma unroll
+      for (int done = 0; done < kAtoms * kAtomBytes; done += kWarpLanes * kVectorBytes) {
+        const int offset = done + lane_ * kVectorBytes;
+        ptx::stream_16_bytes<0>(to + offset, from + offset, offset < num_atoms * kAtomBytes);
+      }
+    }
+    shared_.landed[warp_][stage_idx].arrive_after_copies();
+  }
+
+  // Where weights come by such copies too, the wait would be for them, and their barriers do instead.
+  static __device__ void wait_for_terms() {
+    if constexpr (!ptx::kIsBeforeHopper) ptx::wait_for_copies();
   }
 
   __device__ void copy_to(int stage_idx) const {

@@ -52,8 +52,7 @@ __device__ inline void publish_logits(const GemvParams& params, GemvShared& shar
   const routing::Product& product = params.product;
   const int row_items = ceil_div<unsigned>(product.hidden, kGemvRouterColumns),
             first_row = block_idx * params.plan.router_rows;
-  const int num_rows =
-      std::min(params.plan.router_rows, product.num_experts + (product.has_gate() ? 1 : 0) - first_row);
+  const int num_rows = std::min(params.plan.router_rows, product.num_rows() - first_row);
   const int own_row = static_cast<int>(threadIdx.x);
   const float bias = own_row < num_rows ? bias_of(product, first_row + own_row) : 0;
 #pragma unroll 1
@@ -132,8 +131,7 @@ class Slots {
       gate_ = read_logits(*params_.published, product, 0, router_.logits());
       if (gate_ != routing::kUnavailable) return true;
     }
-    const int num_rows = product.num_experts + (product.has_gate() ? 1 : 0),
-              block_rows = params_.plan.router_rows;
+    const int num_rows = product.num_rows(), block_rows = params_.plan.router_rows;
     const int missing = missing_share(params_.plan.num_blocks, [&](int block_idx) {
       return block_idx * block_rows < num_rows &&
              peek(logit_word(*params_.published, product, 0, block_idx * block_rows)) == 0;

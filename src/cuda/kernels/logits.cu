@@ -36,7 +36,7 @@ __device__ void store_octet(const std::array<float2, kOctets>& sums, LogitParts*
                             Span tokens, float bias, float* to, int num_rows) {
   __syncthreads();
 #pragma unroll
-  for (int octet = 0; octet < kOctets; ++octet) parts[octet].put(sums[octet]);
+  for (int octet = 0; octet < kOctets; ++octet) parts[octet].put(ptx::warp_idx(), sums[octet]);
   __syncthreads();
   const int expert = threadIdx.x % kOctetTokens, token = threadIdx.x / kOctetTokens;
   if (expert >= experts.count || token >= tokens.count) return;
@@ -56,8 +56,8 @@ __global__ void __launch_bounds__(kNumThreads, 1)
   for (int64_t idx = blockIdx.x; idx < tiles.of_gates + tiles.of_logits; idx += gridDim.x) {
     if (idx < tiles.of_gates) {
       const Span row{0, 1}, tokens = run_from(idx * kOctetTokens, kOctetTokens, product.num_tokens);
-      const std::array sums{
-          multiply_octets<true>(logit_part(product, product.gate, row, tokens), product.is_in_vectors)};
+      const std::array sums{multiply_octets<true>(
+          logit_part(product, product.gate, row, tokens, ptx::warp_idx()), product.is_in_vectors)};
       store_octet(sums, parts.data(), row, tokens, 0, product.gate_logits, 1);
       continue;
     }
@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kNumThreads, 1)
     const Span experts =
                    run_from((tile_idx - down * tiles.across) * tiles.side, tiles.side, product.num_experts),
                tokens = run_from(down * tiles.side, tiles.side, product.num_tokens);
-    const LogitPart part = logit_part(product, product.weight, experts, tokens);
+    const LogitPart part = logit_part(product, product.weight, experts, tokens, ptx::warp_idx());
     LogitSums<kOctets> sums;
     if constexpr (kOctets == 1) {
       sums[0][0] = multiply_octets<true>(part, product.is_in_vectors);

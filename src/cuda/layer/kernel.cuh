@@ -38,7 +38,7 @@ namespace moesaic::gpu {
 template <class Weights, class Policy, BlockShape kShape>
 __device__ __forceinline__ void run_tasks(const LayerParams& params, SharedState<kShape>& shared) {
   constexpr Operand kOperand = kRulesOf<Weights, Policy>.operand;
-  if constexpr (kShape.math_warps == kLogitParts) {
+  if constexpr (!kRulesOf<Weights, Policy>.has_tokens_as_rows) {
     if (params.routes()) route_in_block(params, shared);
   }
   if (params.plan.sorting == Sorting::kInEveryBlock) {
@@ -105,11 +105,11 @@ __global__ void __launch_bounds__(kShapeOf<Policy>.num_threads(), 1)
     // The launch beside this one starts only now, and so need not wait for earlier kernels itself.
     if (beside == Beside::kNextLaunch) ptx::allow_next_kernel();
     if (warp_idx < kShape.math_warps) {
-      ptx::grow_registers_to<kShape.math_registers>();
+      if constexpr (kShape.moves_registers()) ptx::grow_registers_to<kShape.math_registers>();
       run_tasks<Weights, Policy>(params, shared);
       if (params.is_expert_parallel()) combine(params, shared);
     } else {
-      ptx::shrink_registers_to<kShape.other_registers>();
+      if constexpr (kShape.moves_registers()) ptx::shrink_registers_to<kShape.other_registers>();
       if (warp_idx == kShape.scheduler_warp()) {
         schedule_tasks<Weights, Policy>(params, shared);
       } else if (warp_idx == kShape.publisher_warp()) {
@@ -119,18 +119,21 @@ __global__ void __launch_bounds__(kShapeOf<Policy>.num_threads(), 1)
       } else {
         load_tokens<Weights, Policy>(params, shared);
       }
+      if constexpr (ptx::kIsBeforeHopper) ptx::wait_for_copies();  // Their barriers are told by this warp.
     }
   } else {
     __trap();  // Planning refuses this engine on this GPU.
   }
 }
 
+constexpr bool any_packing(Packing /*packing*/) { return true; }
+
 // These are all the instantiations. Each engine has a file that asks for its own, so that they compile side
 // by side.
-template <class Policy>
+template <class Policy, bool (*kIsWanted)(Packing) = any_packing>
 const void* kernel_of(Packing packing) {
   return with_packing(packing, [&]<class Weights>() -> const void* {
-    if constexpr (has_engine(Weights::kPacking, Policy::kEngine))
+    if constexpr (has_engine(Weights::kPacking, Policy::kEngine) && kIsWanted(Weights::kPacking))
       return reinterpret_cast<const void*>(layer<Weights, Policy>);
     return nullptr;
   });

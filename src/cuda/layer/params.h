@@ -117,6 +117,7 @@ constexpr bool starts_early(const LayerParams& params) { return params.counters 
 
 // Each engine's kernel for a packing, if has_engine().
 const void* mma_kernel(Packing packing);
+const void* mma_fp8_kernel(Packing packing);
 const void* wgmma_kernel(Packing packing);
 const void* wgmma_wide_kernel();
 const void* block_scaled_kernel(Packing packing);

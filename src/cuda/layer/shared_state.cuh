@@ -34,6 +34,9 @@ constexpr int kWarpgroupWarps = 4;
 // it.
 constexpr int kWarpArrivals = build::kForRacecheck ? kWarpLanes : 1;
 
+// At a barrier that tells that weights have landed: one for a bulk copy, or else one for each lane's copies.
+constexpr int kWeightArrivals = ptx::kIsBeforeHopper ? kWarpLanes : 1;
+
 // A task's barriers, in the order in which they complete.
 struct TaskSlot {
   Task task;
@@ -76,7 +79,7 @@ struct SharedState {
       std::array<int32_t, kMaxRoutedSlots> slot_experts;
     } routing;
     LogitParts logit_parts;
-    std::array<float4, kShape.math_threads() - kWarpLanes> split_sums;
+    std::array<float4, std::size_t{kMaxTileStrips - 1} * kWarpLanes> split_sums;
     std::array<float2, kShape.math_threads()> maxima;
   };
   alignas(8) std::array<std::array<float, 2 * kStripRows>, kMaxTileStrips> row_terms;  // Scales, then biases.
@@ -114,7 +117,7 @@ __device__ SharedState<kShape>& start_block() {
       slot.vacant.init(1);
     } else if (idx < kNumTaskSlots + kMaxStages) {
       StageBarriers& stage = shared.stages[idx - kNumTaskSlots];
-      stage.full.init(1 + kShape.token_threads());
+      stage.full.init(kWeightArrivals + kShape.token_threads());
       stage.empty.init(kShape.math_warps * kWarpArrivals);
       ptx::fence_async_proxy();
     } else {

@@ -31,11 +31,17 @@ class Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&state_)) : "memory");
   }
   __device__ void wait(uint32_t parity) {
-    while (!cuda::ptx::mbarrier_try_wait_parity(&state_, parity)) {
+    while (!has_passed(parity)) {
     }
   }
 
  private:
+  // From Hopper on, this may sleep until it has.
+  __device__ bool has_passed(uint32_t parity) {
+    return kIsBeforeHopper ? cuda::ptx::mbarrier_test_wait_parity(&state_, parity)
+                           : cuda::ptx::mbarrier_try_wait_parity(&state_, parity);
+  }
+
   uint64_t state_;
 };
 
@@ -55,8 +61,8 @@ struct NamedBarrier {
         : "=r"(result)
         : "r"(uint32_t{is_true}), "n"(kId), "n"(kNumThreads)
         : "memory");
-    // Blackwell's ptxas would take a loop that this ends for divergent, and all that follows it.
-    return (kIsBlackwell ? __shfl_sync(UINT32_MAX, result, 0) : result) != 0;
+    // Otherwise ptxas may take a loop that this ends for divergent, and all that follows it.
+    return __shfl_sync(UINT32_MAX, result, 0) != 0;
   }
 };
 
@@ -69,7 +75,9 @@ struct UnalignedBarrier {
 };
 
 // Orders ordinary accesses to shared memory with those of bulk copies and wgmma.
-__device__ inline void fence_async_proxy() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
+__device__ inline void fence_async_proxy() {
+  if constexpr (!kIsBeforeHopper) cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+}
 
 // The same, for global memory too.
 __device__ inline void fence_all_async_proxy() { cuda::ptx::fence_proxy_async(); }
@@ -81,7 +89,13 @@ __device__ inline void add_release(int* counter, int value) {
 }
 
 // The same in two steps, so that several additions can share one fence.
-__device__ inline void fence_release() { asm volatile("fence.release.gpu;" ::: "memory"); }
+__device__ inline void fence_release() {
+  if constexpr (kIsBeforeHopper) {
+    __threadfence();
+  } else {
+    asm volatile("fence.release.gpu;" ::: "memory");
+  }
+}
 __device__ inline void add_relaxed(int* counter, int value) {
   asm volatile("red.relaxed.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
 }

@@ -52,6 +52,25 @@ __device__ inline void copy_16_bytes(void* to, const void* from, bool is_wanted,
       : "memory");
 }
 
+// For weights: L2 fetches what follows too, while the DRAM page is open. The offset, of both addresses, takes
+// no register.
+template <int kOffset>
+__device__ void stream_16_bytes(uint32_t to, const void* from, bool is_wanted) {
+  asm volatile(
+      "{ .reg .pred wanted;\n"
+      "  setp.ne.u32 wanted, %2, 0;\n"
+      "  @wanted cp.async.cg.shared.global.L2::256B [%0 + %3], [%1 + %3], 16; }"
+      :
+      : "r"(to), "l"(from), "r"(uint32_t{is_wanted}), "n"(kOffset)
+      : "memory");
+}
+
+// The same, but it reads only the first `bytes`, and the rest are zeros.
+__device__ inline void stream_up_to_16_bytes(uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+               : "memory");
+}
+
 __device__ inline void copy_4_bytes(void* to, const void* from, bool is_wanted) {
   asm volatile(
       "{ .reg .pred wanted;\n"
@@ -65,8 +84,10 @@ __device__ inline void copy_4_bytes(void* to, const void* from, bool is_wanted) 
 // For this thread's copy_4_bytes() and copy_16_bytes().
 __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Before Hopper a thread would have to ask for each line, which takes longer than is gained.
 __device__ inline void prefetch_to_l2(const void* from, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+  if constexpr (!kIsBeforeHopper)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 
 __device__ inline void prefetch_line(const void* address) {

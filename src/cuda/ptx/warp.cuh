@@ -1,8 +1,6 @@
 // What a warp, or a warpgroup, does as one.
 #pragma once
 
-#include <cuda_fp8.h>
-
 #include <array>
 #include <cstdint>
 #include <cute/arch/mma_sm80.hpp>
@@ -10,6 +8,7 @@
 #include <type_traits>
 
 #include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/fp8.cuh"
 #include "format/layout.h"
 #include "format/operand.h"
 
@@ -38,6 +37,7 @@ __device__ inline int warp_idx() { return uniform(thread_idx() / kWarpLanes); }
 
 // True in one lane. Unlike a test of lane_idx(), this lets the compiler see that only one goes on.
 __device__ inline bool elect_one() {
+  if constexpr (kIsBeforeHopper) return lane_idx() == 0;
   uint32_t is_elected = 0;
   asm volatile(
       "{ .reg .pred elected;\n"
@@ -82,10 +82,22 @@ using ByOperand = std::conditional_t<kOperand == Operand::kBf16, ForBf16,
 // sums[0..3] += a (16 rows) times b (8 columns), over 32 bytes of K.
 template <Operand kOperand>
 __device__ void mma(float* sums, const Fragment& a, uint32_t b_low, uint32_t b_high) {
-  using Instruction = ByOperand<kOperand, cute::SM80_16x8x16_F32BF16BF16F32_TN,
-                                cute::SM80_16x8x16_F32F16F16F32_TN, cute::SM89_16x8x32_F32E4M3E4M3F32_TN>;
-  Instruction::fma(sums[0], sums[1], sums[2], sums[3], a[0], a[1], a[2], a[3], b_low, b_high, sums[0],
-                   sums[1], sums[2], sums[3]);
+  if constexpr (kOperand == Operand::kE4m3 && !kHasFp8Mma) {
+    // From Hopper on ptxas would also go through FP16, but with an addition for every sum, and with more
+    // registers than a math warp has.
+#pragma unroll
+    for (int shift = 0; shift < 32; shift += 16) {
+      const auto pair = [shift](uint32_t codes) {
+        return __builtin_bit_cast(uint32_t, widen_fp8_pair(codes >> shift));
+      };
+      mma<Operand::kFp16>(sums, {pair(a[0]), pair(a[1]), pair(a[2]), pair(a[3])}, pair(b_low), pair(b_high));
+    }
+  } else {
+    using Instruction = ByOperand<kOperand, cute::SM80_16x8x16_F32BF16BF16F32_TN,
+                                  cute::SM80_16x8x16_F32F16F16F32_TN, cute::SM89_16x8x32_F32E4M3E4M3F32_TN>;
+    Instruction::fma(sums[0], sums[1], sums[2], sums[3], a[0], a[1], a[2], a[3], b_low, b_high, sums[0],
+                     sums[1], sums[2], sums[3]);
+  }
 }
 
 __device__ inline float round_to_tf32(float value) {
@@ -101,21 +113,6 @@ __device__ inline void mma_tf32(float* sums, const std::array<float, 4>& a, floa
                                            __float_as_uint(a[3]), __float_as_uint(b_low),
                                            __float_as_uint(b_high), sums[0], sums[1], sums[2], sums[3]);
 }
-
-#if __CUDA_ARCH__ < 1200
-// These chips have no such instruction. ptxas would also go through FP16, but with an addition for every sum,
-// and with more registers than a math warp has.
-template <>
-__device__ inline void mma<Operand::kE4m3>(float* sums, const Fragment& a, uint32_t b_low, uint32_t b_high) {
-#pragma unroll
-  for (int shift = 0; shift < 32; shift += 16) {
-    const auto pair = [shift](uint32_t codes) {
-      return __builtin_bit_cast(uint32_t, __nv_cvt_fp8x2_to_halfraw2(codes >> shift, __NV_E4M3));
-    };
-    mma<Operand::kFp16>(sums, {pair(a[0]), pair(a[1]), pair(a[2]), pair(a[3])}, pair(b_low), pair(b_high));
-  }
-}
-#endif
 
 template <int kNumRegisters>
 __device__ void grow_registers_to() {

@@ -15,7 +15,7 @@
 namespace moesaic::ptx {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-constexpr bool kRunsWgmma = !build::kEmulatesBlockScaled;
+constexpr bool kRunsWgmma = build::kEmulatedFamily == 0;
 #else
 constexpr bool kRunsWgmma = false;
 #endif

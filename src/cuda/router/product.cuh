@@ -1,8 +1,8 @@
 // A router's product on the tensor cores. The operands are small and are read once, so they go straight from
 // global memory to registers.
 //
-// K is cut into kLogitParts parts, a warp to each, which are then added in order. A logit's bits therefore do
-// not depend on the tile that it is in, nor on which kernel computes it.
+// K is cut into kLogitParts parts, which warps take one at a time, and which are then added in order. A
+// logit's bits therefore do not depend on the tile that it is in, nor on which kernel computes it.
 #pragma once
 
 #include <algorithm>
@@ -30,9 +30,9 @@ struct LogitPart {
 };
 
 __device__ inline LogitPart logit_part(const routing::Product& product, const StridedMatrix& weight,
-                                       Span experts, Span tokens) {
+                                       Span experts, Span tokens, int part_idx) {
   const int part_columns = ceil_div<unsigned>(product.hidden, kLogitParts * kRunColumns) * kRunColumns;
-  const int first = ptx::warp_idx() * part_columns;
+  const int first = part_idx * part_columns;
   return {weight,
           product.x,
           experts,
@@ -128,8 +128,8 @@ __device__ float2 multiply_octets(const LogitPart& part, bool is_in_vectors) {
 // Where the warps' sums for an octet of experts and one of tokens meet: [part][8 x expert + token].
 struct alignas(8) LogitParts
     : std::array<std::array<float, std::size_t{kOctetTokens} * kOctetTokens>, kLogitParts> {
-  __device__ void put(float2 sums) {
-    reinterpret_cast<float2*>((*this)[ptx::warp_idx()].data())[ptx::lane_idx()] = sums;
+  __device__ void put(int part_idx, float2 sums) {
+    reinterpret_cast<float2*>((*this)[part_idx].data())[ptx::lane_idx()] = sums;
   }
 
   [[nodiscard]] __device__ float total(int idx, float bias) const {

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import moesaic as ms
+from moesaic import _native
 from support.cases import (
     Batch,
     assert_matches_reference,
@@ -131,6 +132,8 @@ class TestAddingInAnyOrder:
 
     def test_takes_effect(self, gpu_backend):
         """Each addition then rounds to 16 bits, where the ordered sum rounds once."""
+        if _native.device_spec(gpu_backend.device).architecture < 90:
+            pytest.skip("Before Hopper the ordered sum is always the faster.")
         case = moe_case(Pairing("nvfp4", "nvfp4"), 500, top_k=10)
         assert not torch.equal(case.run(gpu_backend, deterministic=False), case.run(gpu_backend))
 

@@ -5,6 +5,7 @@ import torch
 
 import moesaic as ms
 from moesaic import _native
+from moesaic.checkpoints.inputs import choose_input_format
 from support.cases import Backend, random_weights
 from support.pairings import (
     FP8_INPUTS,
@@ -20,9 +21,9 @@ from support.pairings import (
 BASE = {"format": "nvfp4", "hidden": 256, "intermediate": 128, "num_experts": 8, "top_k": 2, "num_tokens": 4}
 DEEPSEEK = BASE | {"hidden": 7168, "intermediate": 2048, "num_experts": 256, "top_k": 8}
 LINEAR = {"format": "nvfp4", "in_features": 7168, "out_features": 512, "num_tokens": 4}
-SHARED_BYTES = dict.fromkeys(["h100", "h200", "b200"], 232_448) | dict.fromkeys(
-    ["rtx-pro-6000", "rtx-5090", "dgx-spark"], 101_376
-)
+HOPPER = ["h100", "h200", "h20"]
+DESKTOP = ["a10", "rtx-3090", "l4", "l40s", "rtx-4090", "rtx-pro-6000", "rtx-5080", "rtx-5090", "dgx-spark"]
+SHARED_BYTES = dict.fromkeys([*HOPPER, "b200"], 232_448) | dict.fromkeys(DESKTOP, 101_376) | {"a100": 166_912}
 
 
 @pytest.mark.parametrize("gpu", SHARED_BYTES)
@@ -31,7 +32,7 @@ def test_a_named_gpu_gets_a_plan_that_fits_it(gpu, num_tokens):
     arguments = DEEPSEEK | {"num_tokens": num_tokens, "gpu": gpu}
     assert ms.supports(**arguments) == (True, None)
     plan = ms.plan(**arguments)
-    assert plan.engine in (("mma", "wgmma") if gpu in ("h100", "h200") else ("mma",))
+    assert plan.engine in (("mma", "wgmma") if gpu in HOPPER else ("mma",))
     assert 0 < plan.shared_bytes <= SHARED_BYTES[gpu]
     assert 0 < plan.workspace_bytes <= 1 << 30
     assert min(*plan.tile, plan.stages, plan.num_blocks) > 0
@@ -116,7 +117,7 @@ def test_the_default_is_this_machines_gpu_or_else_its_cpu():
         ({"num_experts": 1025}, "num_experts is 1025, but must be from 1 to 1024"),
         ({"top_k": 33}, "top_k is 33, but must be from 1 to 32"),
         ({"num_tokens": -1}, "num_tokens is -1"),
-        ({"gpu": "a100"}, "gpu is 'a100', which is not a known name. Use h100,"),
+        ({"gpu": "t4"}, "gpu is 't4', which is not a known name. Use a100,"),
     ],
 )
 def test_supports_gives_the_reason_that_plan_raises(change, reason):
@@ -141,3 +142,20 @@ def test_an_argument_of_the_wrong_type_is_an_error_even_for_supports():
 def test_a_gpu_is_named_in_any_letter_case(gpu):
     problem = {"format": "nvfp4", "in_features": 256, "out_features": 256, "num_tokens": 8}
     assert ms.plan(**problem, gpu=gpu) == ms.plan(**problem, gpu=gpu.lower())
+
+
+@pytest.mark.parametrize(
+    ("gpu", "has_fp8", "has_fp4"),
+    [
+        ("a100", False, False),
+        ("rtx-3090", False, False),
+        ("rtx-4090", True, False),
+        ("h100", True, False),
+        ("rtx-5090", True, True),
+    ],
+)
+def test_a_checkpoints_inputs_are_kept_where_the_card_multiplies_them(gpu, has_fp8, has_fp4):
+    kept = [
+        choose_input_format("auto", format, format, True, gpu, "a layer") for format in ("fp8_block", "nvfp4")
+    ]
+    assert kept == ["fp8_block" if has_fp8 else None, "nvfp4" if has_fp4 else None]

@@ -25,11 +25,11 @@ SOUND = {
 }
 
 
-def examine(**changes):
+def examine(architecture="sm_120f", engine="BlockScaled", **changes):
     lines = (f"    /*{16 * idx:04x}*/    {text} ;" for idx, text in enumerate((SOUND | changes).values()))
     code = TOOL["parse"]("\n".join(lines))
     loops = TOOL["main_loops"](code)
-    return loops, list(TOOL["faults_of"](TOOL["Kernel"]("BlockScaled", "Nvfp4ForFp4", code), loops))
+    return loops, list(TOOL["faults_of"](TOOL["Kernel"](engine, "Nvfp4ForFp4", code), loops, architecture))
 
 
 def test_sound_code_may_spill_and_convert_outside_its_main_loop():
@@ -52,3 +52,9 @@ def test_sound_code_may_spill_and_convert_outside_its_main_loop():
 def test_each_fault_is_named(place, instruction, fault):
     _, (found,) = examine(**{place: instruction})
     assert fault in found
+
+
+def test_ada_needs_no_setmaxnreg_but_must_multiply_in_fp8():
+    assert examine("sm_89", "Mma", start="NOP", mma="QMMA.16832.F32.E4M3.E4M3 R4, R8, R12, R4")[1] == []
+    (fault,) = examine("sm_89", "Mma", start="NOP", mma="HMMA.16816.F32 R4, R8, R12, R4")[1]
+    assert "and not QMMA" in fault

@@ -18,10 +18,10 @@ struct BlockScaledLoop {
   static constexpr Engine kEngine = Engine::kBlockScaled;
   static constexpr bool kIsCompiled = ptx::kRunsScaledMma;
 
-  template <class Weights, int kOctets>
-  static __device__ void multiply(const StageOperands<Weights>& stage, float* sums) {
+  template <class Weights, int kOctets, size_t kNumSums>
+  static __device__ void multiply(const StageOperands<Weights>& stage, WarpSums<1, kNumSums>& sums) {
     if constexpr (is_block_scaled(Weights::kPacking)) {
-      multiply_scaled<Weights, kOctets>(stage, sums);
+      multiply_scaled<Weights, kOctets>(stage, sums[0].data());
     } else {
       MmaLoop::multiply<Weights, kOctets>(stage, sums);  // FP32 scales: the plain FP8 MMA is native here.
     }
@@ -31,7 +31,7 @@ struct BlockScaledLoop {
   // A step is one MMA for each octet: an atom's K if tokens are FP4, and half of it if they are FP8.
   template <class Weights, int kOctets>
   static __device__ void multiply_scaled(const StageOperands<Weights>& stage, float* sums) {
-    constexpr int kTokenBytes = token_bytes(tile_rules(kEngine, Weights::kPacking).operand);
+    constexpr int kTokenBytes = token_bytes(*traits_of(Weights::kPacking).block_scaled_operand);
     constexpr int kSteps = kTokenBytes / kStepBytes;
     // One ldmatrix loads a step of two octets. A stage with fewer than eight tokens repeats its last.
     const int lane = stage.lane,

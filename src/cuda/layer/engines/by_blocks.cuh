@@ -1,14 +1,26 @@
 // Multiplies an irregular matrix by FP8 tokens: the bare codes go to mma.sync, and each block's sums
-// are scaled in FP32. One loop serves every width, since it is seldom run.
+// are scaled in FP32. One loop serves every width, since it is seldom run. Chips that cannot even convert
+// E4M3 multiply every matrix so, since a faster loop would still lose to 16-bit inputs.
 #pragma once
 
 #include <algorithm>
 #include <array>
 
+#include "cuda/layer/engines/lane_weights.cuh"
 #include "cuda/layer/engines/operands.cuh"
 #include "cuda/ptx/warp.cuh"
 
 namespace moesaic::gpu {
+
+template <class Weights>
+__device__ BareStep bare_step(const StageOperands<Weights>& stage, int atom, int step) {
+  if constexpr (decodes_to_fp8(Weights::kPacking)) {
+    return Weights::bare_step(stage.atom(atom), ptx::lane_idx(), step);
+  } else {
+    const AtomScales scales = stage.atom_scales[atom * stage.num_strips];
+    return {LaneWeights<Weights>(stage.atom(atom), stage.lane).fragment(step), scales.even, scales.odd};
+  }
+}
 
 // For the first `num_octets`, which are at most kMaxOctets.
 template <class Weights, int kMaxOctets>
@@ -19,7 +31,7 @@ __device__ void multiply_by_blocks(const StageOperands<Weights>& stage, int num_
   for (int atom = stage.first_atom; atom < stage.end_atom; atom += stage.shape.k_split) {
 #pragma unroll 1
     for (int step = 0; step < kAtomSteps; ++step) {
-      const auto [codes, even, odd] = Weights::bare_step(stage.atom(atom), ptx::lane_idx(), step);
+      const auto [codes, even, odd] = bare_step(stage, atom, step);
       const std::byte* vector = stage.tokens(atom) + (offset ^ step * kStepBytes);
 #pragma unroll
       for (int octet = 0; octet < kMaxOctets; ++octet) {

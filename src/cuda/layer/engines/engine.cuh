@@ -11,10 +11,10 @@
 namespace moesaic::gpu {
 
 template <class Policy>
-constexpr BlockShape kShapeOf = spec_of(Policy::kEngine).block;
+constexpr BlockShape kShapeOf = block_of(Policy::kEngine, ptx::kArchitecture);
 
 template <class Weights, class Policy>
-constexpr TileRules kRulesOf = tile_rules(Policy::kEngine, Weights::kPacking);
+constexpr TileRules kRulesOf = tile_rules(Policy::kEngine, Weights::kPacking, ptx::kArchitecture);
 
 // Each function is for one role, which passes its own place in the ring of stages. The scheduler also passes
 // what is to be done just before a tile's last stage is loaded.

@@ -31,13 +31,14 @@ __device__ inline Fragment scaled(const Fragment& codes, const __nv_bfloat162& s
 }
 
 // Exact. `zeros` is like `scales`.
-__device__ inline Fragment less_zeros(const Fragment& codes, const __nv_bfloat162& zeros, float odd_factor) {
-  const auto less = [](uint32_t pair, float factor, const __nv_bfloat162& zero) {
-    return as_word(__hfma2(as_bf16(pair), __float2bfloat162_rn(factor), __hneg2(zero)));
+__device__ inline Fragment less_zeros(const Fragment& codes, uint32_t zeros, float odd_factor) {
+  const auto plus = [](uint32_t pair, float factor, const __nv_bfloat162& term) {
+    return as_word(__hfma2(as_bf16(pair), __float2bfloat162_rn(factor), term));
   };
-  const __nv_bfloat162 even = __low2bfloat162(zeros), odd = __high2bfloat162(zeros);
-  return {less(codes[0], 1, even), less(codes[1], odd_factor, odd), less(codes[2], 1, even),
-          less(codes[3], odd_factor, odd)};
+  const __nv_bfloat162 negated = as_bf16(zeros | 0x80008000);
+  const __nv_bfloat162 even = __low2bfloat162(negated), odd = __high2bfloat162(negated);
+  return {plus(codes[0], 1, even), plus(codes[1], odd_factor, odd), plus(codes[2], 1, even),
+          plus(codes[3], odd_factor, odd)};
 }
 
 template <class LaneReader>
@@ -64,7 +65,7 @@ class LaneWeights {
     }
     Fragment codes = Weights::unpack_codes(words);
     if constexpr (requires { Weights::unpack_zeros(scales_, step); })
-      codes = less_zeros(codes, as_bf16(Weights::unpack_zeros(scales_, step)), Weights::kOddCodeFactor);
+      codes = less_zeros(codes, Weights::unpack_zeros(scales_, step), Weights::kOddCodeFactor);
     return scaled(codes, as_bf16(Weights::unpack_scales(scales_, step)));
   }
 

@@ -4,6 +4,10 @@
 
 namespace moesaic::gpu {
 
-const void* mma_kernel(Packing packing) { return kernel_of<StripEngine<MmaLoop>>(packing); }
+constexpr bool has_16_bit_operands(Packing packing) { return !has_fp8_operands(packing); }
+
+const void* mma_kernel(Packing packing) {
+  return kernel_of<StripEngine<MmaLoop>, has_16_bit_operands>(packing);
+}
 
 }  // namespace moesaic::gpu

@@ -1,6 +1,7 @@
 // What an engine is given: a warp's share of a stage.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <utility>
 
@@ -11,6 +12,10 @@
 namespace moesaic::gpu {
 
 constexpr int kOctetSums = 4;  // A lane's accumulators for eight tokens.
+
+// A lane's accumulators, for each of its warp's strips.
+template <size_t kStrips, size_t kNumSums>
+using WarpSums = std::array<std::array<float, kNumSums>, kStrips>;
 
 // With the engines that decode.
 template <class Weights>
@@ -39,7 +44,7 @@ struct StageOperands {
 
   const std::byte *first_tokens, *first_token_scales;  // Of the warp's first row, in the first atom.
   int token_atom_bytes, scale_atom_bytes;
-  const AtomScales* atom_scales;  // These two are of the warp's strip.
+  const AtomScales* atom_scales;  // These two are of the warp's first strip.
   const Atom* weights;
   int num_strips;
   int first_atom, end_atom;
@@ -49,6 +54,13 @@ struct StageOperands {
 
   [[nodiscard]] __device__ const Atom& atom(int atom_idx) const {
     return weights[atom_idx * (is_row_major(Weights::kPacking) ? num_strips : 1)];
+  }
+
+  // As if another of the warp's strips were its first.
+  [[nodiscard]] __device__ StageOperands of_strip(int strip) const {
+    StageOperands other = *this;
+    other.atom_scales += strip, other.weights += strip * (is_row_major(Weights::kPacking) ? 1 : shape.atoms);
+    return other;
   }
 
   [[nodiscard]] __device__ const std::byte* tokens(int atom_idx) const {

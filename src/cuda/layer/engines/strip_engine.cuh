@@ -1,5 +1,5 @@
-// The engines in which each math warp takes one strip of a tile. They differ only in their main loops.
-// Weights are the MMA's A operand and tokens its N, so a tile costs what its tokens need.
+// The engines in which each math warp takes one strip of a tile, or two. They differ only in their main
+// loops. Weights are the MMA's A operand and tokens its N, so a tile costs what its tokens need.
 #pragma once
 
 #include <algorithm>
@@ -15,29 +15,35 @@
 #include "cuda/layer/loaders/tokens_bulk.cuh"
 #include "cuda/layer/loaders/tokens_gather.cuh"
 #include "cuda/layer/loaders/weights.cuh"
+#include "cuda/layer/loaders/weights_by_lanes.cuh"
 #include "cuda/layer/rows/operand_rows.cuh"
 #include "cuda/layer/shared_state.cuh"
 #include "cuda/ptx/chip.cuh"
 
 namespace moesaic::gpu {
 
-// Calls visit.operator()<num_octets>(), which is from kLow to kHigh.
-template <int kLow, int kHigh, class Visitor>
+// Calls visit.operator()<num_octets>(), which is one of the loops' widths from kLow to kHigh.
+template <TileRules kRules, int kLow, int kHigh, class Visitor>
 __device__ void with_width(int num_octets, Visitor visit) {
-  if constexpr (kLow == kHigh) {
-    visit.template operator()<kLow>();
-  } else if (constexpr int kMiddle = (kLow + kHigh) / 2; num_octets <= kMiddle) {
-    with_width<kLow, kMiddle>(num_octets, visit);
+  constexpr int kFirst = kRules.loop_octets(kLow), kHalf = (kFirst + kHigh) / 2;
+  if constexpr (kFirst == kHigh) {
+    visit.template operator()<kHigh>();
+  } else if (constexpr int kMiddle = kRules.loop_octets(kHalf) == kHalf ? kHalf : kHalf - 1;
+             num_octets <= kMiddle) {
+    with_width<kRules, kFirst, kMiddle>(num_octets, visit);
   } else {
-    with_width<kMiddle + 1, kHigh>(num_octets, visit);
+    with_width<kRules, kMiddle + 1, kHigh>(num_octets, visit);
   }
 }
 
 // For a warp in the first part of K. Worked out again, it holds no register through the main loop.
 template <TileRules kRules>
-__device__ StripLane strip_lane(const Task& tile) {
+__device__ StripLane strip_lane(const Task& tile, int own_strip) {
   const int warp_idx = ptx::warp_idx(), lane = ptx::lane_idx();
-  if constexpr (!kRules.splits_tokens) return {warp_idx, warp_idx, lane, {0, tile.rows.count}};
+  if constexpr (!kRules.splits_tokens) {
+    const int strip_idx = warp_idx * kRules.warp_strips + own_strip;
+    return {strip_idx, strip_idx, lane, {0, tile.rows.count}};
+  }
   const auto [strip_idx, k_part, rows, has_work] = share_of<kRules>(tile, warp_idx);
   return {warp_idx, strip_idx, lane, {rows.first, std::min(rows.count, tile.rows.count - rows.first)}};
 }
@@ -59,7 +65,7 @@ __device__ void multiply_within(const LayerParams& params, SharedState<kShape>& 
   // decodes to FP8, it would spill the task's address for that.
   constexpr bool kHoldsScalesOffset = ptx::kIsBlackwell && decodes_to_fp8(Weights::kPacking);
   const int scales_offset = kHoldsScalesOffset ? ptx::uniform(shape.token_scales_offset(kRules)) : 0;
-  std::array<float, kMaxOctets * kOctetSums> sums{};
+  WarpSums<kRules.warp_strips, kMaxOctets * kOctetSums> sums{};
   const auto for_each_stages_operands = [&]<int kOctets>(auto multiply) {
     // Without uniform(), the compiler keeps this flag in a register through all the tasks, and spills it.
     const bool has_own_tokens = takes_rounded_inputs(Weights::kPacking) &&
@@ -90,24 +96,31 @@ __device__ void multiply_within(const LayerParams& params, SharedState<kShape>& 
       multiply(operands);
     });
   };
-  if (decodes_to_fp8(Weights::kPacking) && is_irregular(shared, slot, ring)) {
-    if constexpr (decodes_to_fp8(Weights::kPacking)) {
+  constexpr bool kIsAlwaysByBlocks = has_fp8_operands(Weights::kPacking) && !ptx::kConvertsFp8;
+  if (kIsAlwaysByBlocks || (decodes_to_fp8(Weights::kPacking) && is_irregular(shared, slot, ring))) {
+    if constexpr (kIsAlwaysByBlocks || decodes_to_fp8(Weights::kPacking)) {
       for_each_stages_operands.template operator()<kMinOctets>([&](const StageOperands<Weights>& operands) {
-        multiply_by_blocks<Weights, kMaxOctets>(operands, num_octets, sums.data());
+#pragma unroll
+        for (int strip = 0; strip < kRules.warp_strips; ++strip)
+          multiply_by_blocks<Weights, kMaxOctets>(operands.of_strip(strip), num_octets, sums[strip].data());
       });
     }
-  } else {
-    with_width<kMinOctets, kMaxOctets>(num_octets, [&]<int kOctets> {
+  } else if constexpr (!kIsAlwaysByBlocks) {
+    with_width<kRules, kMinOctets, kMaxOctets>(num_octets, [&]<int kOctets> {
       for_each_stages_operands.template operator()<kOctets>([&](const StageOperands<Weights>& operands) {
-        Loop::template multiply<Weights, kOctets>(operands, sums.data());
+        Loop::template multiply<Weights, kOctets>(operands, sums);
       });
     });
   }
   if constexpr (kRules.may_split_k()) join_k_parts<kRules>(shared, task, share, sums);
   if (share.k_part > 0) return;
   const float decode_factor = has_scale_bytes(kOperand) ? 1 : Weights::kDecodeFactor;
-  store_strip<kBatchOctets, kRules.may_round_in_epilogue>(params, shared, slot, strip_lane<kRules>(task),
-                                                          decode_factor, sums);
+  // Registers cannot be indexed, so a second strip's sums take the place of the first's.
+#pragma unroll 1
+  for (int strip = 0; strip < kRules.warp_strips; ++strip, sums.front() = sums.back()) {
+    store_strip<kBatchOctets, kRules.may_round_in_epilogue>(
+        params, shared, slot, strip_lane<kRules>(task, strip), decode_factor, sums.front());
+  }
 }
 
 // Narrow tiles are over so soon that clearing and passing a wide tile's accumulators would show.
@@ -123,7 +136,10 @@ __device__ void multiply_tile(const LayerParams& params, SharedState<kShape>& sh
     if constexpr (kRules.may_split_k()) sit_out_join<kShape>(slot.task);
     return;
   }
-  if (share.k_part == 0) fetch_row_terms(params, shared, slot.task, warp_idx, share.strip_idx);
+#pragma unroll
+  for (int strip = 0; strip < kRules.warp_strips && share.k_part == 0; ++strip)
+    fetch_row_terms(params, shared, slot.task, warp_idx * kRules.warp_strips + strip,
+                    share.strip_idx + strip);
   const auto num_octets = ptx::uniform(ceil_div<unsigned>(share.token_rows.count, kOctetTokens));
   if (num_octets <= kNarrow) {
     multiply_within<Weights, Loop, 1, kNarrow, kNarrow>(params, shared, slot, ring, share, num_octets);
@@ -142,7 +158,11 @@ struct StripEngine {
   template <class Weights, class Action>
   static __device__ void load_weights(const LayerParams& params, Shared& shared, const Task& tile,
                                       TaskSlot& slot, WeightCursor& ring, Action before_last_stage) {
-    stream_weights<kRulesOf<Weights, Loop>>(params, shared, tile, slot, ring, before_last_stage);
+    if constexpr (ptx::kIsBeforeHopper) {
+      stream_weights_by_lanes<kRulesOf<Weights, Loop>>(params, shared, tile, slot, ring, before_last_stage);
+    } else {
+      stream_weights<kRulesOf<Weights, Loop>>(params, shared, tile, slot, ring, before_last_stage);
+    }
   }
 
   template <class Weights>

@@ -17,8 +17,9 @@ struct WgmmaLoop {
   static constexpr Engine kEngine = Engine::kWgmma;
   static constexpr bool kIsCompiled = ptx::kRunsWgmma;
 
-  template <class Weights, int kOctets>
-  static __device__ void multiply(const StageOperands<Weights>& stage, float* sums) {
+  template <class Weights, int kOctets, size_t kNumSums>
+  static __device__ void multiply(const StageOperands<Weights>& stage, WarpSums<1, kNumSums>& warp_sums) {
+    float* sums = warp_sums[0].data();
     ptx::fence_async_proxy();  // The tokens came by ordinary copies, and wgmma reads by the async proxy.
     // Where warpgroups share a tile's K, one may have no atom in its last stage.
     constexpr bool kMaySplit = kOctets * kOctetTokens <= kMaxWarpgroupSplitTokens;

@@ -17,18 +17,18 @@ namespace moesaic::gpu {
 // Starts copying the strip's row scales and biases, where it has any, so that the main loop hides the wait.
 template <BlockShape kShape>
 __device__ void fetch_row_terms(const LayerParams& params, SharedState<kShape>& shared, const Task& task,
-                                int warp_idx, int strip_idx) {
+                                int terms_idx, int strip_idx) {
   const GemmLayout& gemm = params.gemm(task.kind).layout;
   if (gemm.row_scales_offset == 0 && gemm.biases_offset == 0) return;
   const int lane = ptx::lane_idx();
   const int64_t offset = lane < kStripRows ? gemm.row_scales_offset : gemm.biases_offset;
   const auto* column = reinterpret_cast<const float*>(params.expert(task.expert_idx) + offset);
-  ptx::copy_4_bytes(&shared.row_terms[warp_idx][lane],
+  ptx::copy_4_bytes(&shared.row_terms[terms_idx][lane],
                     column + (task.span.first + strip_idx) * kStripRows + lane % kStripRows, offset != 0);
 }
 
 struct StripLane {
-  int warp_idx;
+  int terms_idx;  // Among the block's row_terms.
   int strip_idx;  // Within the tile.
   int lane;
   Span rows;  // The warp's, within the tile's.
@@ -59,7 +59,8 @@ __device__ RowTerms row_terms(const LayerParams& params, const SharedState<kShap
 
   ptx::wait_for_copies();
   __syncwarp();
-  const auto* fetched = reinterpret_cast<const float2*>(shared.row_terms[own.warp_idx].data()) + own.lane / 4;
+  const auto* fetched =
+      reinterpret_cast<const float2*>(shared.row_terms[own.terms_idx].data()) + own.lane / 4;
   if (gemm.row_scales_offset != 0) terms.scale = {terms.scale.x * fetched[0].x, terms.scale.y * fetched[0].y};
   if (gemm.biases_offset != 0 && task.k_part == 0) terms.bias = fetched[kStripRows / 2];
   return terms;
@@ -208,7 +209,7 @@ __device__ void store_strip(const LayerParams& params, SharedState<kShape>& shar
   const Task& task = slot.task;
   const Gemm& gemm = params.gemm(task.kind);
   const RowTerms terms = row_terms(params, shared, slot, own, decode_factor);
-  if (gemm.output.store == Store::kAdded) {
+  if (!ptx::kIsBeforeHopper && gemm.output.store == Store::kAdded) {
     const RowTarget* targets = shared.row_targets(params.plan, slot);
     return params.spec.dtype == DType::kFp16 ? add_to_output<true>(gemm, task, targets, own, terms, sums)
                                              : add_to_output<false>(gemm, task, targets, own, terms, sums);

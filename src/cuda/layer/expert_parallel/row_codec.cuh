@@ -70,7 +70,7 @@ __device__ inline ResultScales scale_results(LaneColumns& values, InputFormat fo
         ptx::max_or_nan(block_amax<kSegmentColumns>(values) * (1 / (kE2m1Max * kE4m3Max)), 0x1p-100F);
     const float exact =
         block_amax<block_size(InputFormat::kNvfp4)>(values) * ptx::reciprocal(kE2m1Max * scales.segment);
-    scales.block = static_cast<float>(__nv_fp8_e4m3(ptx::max_or_nan(exact, kE4m3Min)));
+    scales.block = ptx::widen_fp8(ptx::round_to_fp8(ptx::max_or_nan(exact, kE4m3Min)));
   }
   const float factor = ptx::reciprocal(scales.block * scales.segment);
 #pragma unroll

@@ -3,12 +3,12 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
-#include <cuda_fp8.h>
 
 #include <array>
 #include <cstdint>
 
 #include "common/call.h"
+#include "cuda/ptx/fp8.cuh"
 #include "plan/task.h"
 
 namespace moesaic::gpu {
@@ -39,17 +39,16 @@ __device__ inline LaneColumns widen_columns(uint4 words, bool is_fp16) {
 
 __device__ inline uint2 fp8_codes(const LaneColumns& values) {
   const auto four = [&](int i) {
-    return __nv_fp8x4_e4m3(float4{values[i], values[i + 1], values[i + 2], values[i + 3]}).__x;
+    return ptx::round_to_fp8(values[i], values[i + 1]) | ptx::round_to_fp8(values[i + 2], values[i + 3])
+                                                             << 16;
   };
   return {four(0), four(4)};
 }
 
 __device__ inline LaneColumns widen_fp8(uint2 codes) {
-  const auto four = [](uint32_t word) {
-    return static_cast<float4>(__builtin_bit_cast(__nv_fp8x4_e4m3, word));
-  };
-  const float4 low = four(codes.x), high = four(codes.y);
-  return {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+  const auto two = [](uint32_t word) { return __half22float2(ptx::widen_fp8_pair(word)); };
+  const float2 a = two(codes.x), b = two(codes.x >> 16), c = two(codes.y), d = two(codes.y >> 16);
+  return {a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y};
 }
 
 // With its magnitude at the low end of a float's exponent, a code is its value x 2^-126.

@@ -46,7 +46,7 @@ __device__ inline float warp_amax(const SegmentBatch& batch, float amax) {
 
 // The E4M3 or UE8M0 byte of a scale that one holds exactly, less any sign.
 __device__ inline std::byte scale_byte(bool is_e4m3, float scale) {
-  return static_cast<std::byte>(is_e4m3 ? __nv_fp8_e4m3(fabsf(scale)).__x : __float_as_uint(scale) >> 23);
+  return static_cast<std::byte>(is_e4m3 ? ptx::round_to_fp8(fabsf(scale)) : __float_as_uint(scale) >> 23);
 }
 
 // With all that the packing tells of it, so that no other format's code is compiled.

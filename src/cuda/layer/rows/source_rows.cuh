@@ -39,7 +39,7 @@ __device__ LaneColumns load_slowly(const StridedMatrix& from, int row, int colum
     if (i < num_left && kMayBeCodes && from.dtype == DType::kUint8) {
       value = e2m1_value(from.at<uint8_t>(row, (column + i) / 2) >> i % 2 * 4);
     } else if (i < num_left && kMayBeCodes && from.dtype == DType::kFloat8E4m3) {
-      value = static_cast<float>(from.at<__nv_fp8_e4m3>(row, column + i));
+      value = ptx::widen_fp8(from.at<uint8_t>(row, column + i));
     } else if (i < num_left) {
       value = load_float(from, row, column + i);
     }
@@ -99,7 +99,7 @@ __device__ inline float load_scale(const StridedMatrix& scales, InputFormat form
   const int size = block_size(format);
   const int block_idx = size == kWholeRow ? 0 : quotient(std::min(column, row_columns - 1), size);
   if (scales.dtype == DType::kUint8) return ue8m0_value(scales.at<uint8_t>(row, block_idx));
-  if (scales.dtype == DType::kFloat8E4m3) return static_cast<float>(scales.at<__nv_fp8_e4m3>(row, block_idx));
+  if (scales.dtype == DType::kFloat8E4m3) return ptx::widen_fp8(scales.at<uint8_t>(row, block_idx));
   return load_float(scales, row, block_idx);
 }
 

@@ -59,8 +59,8 @@ __device__ bool makes_input(const LayerParams& params, TaskKind kind) {
 }
 
 template <class Weights, Operand kOperand, class Wait, BlockShape kShape>
-__device__ void make_input(const LayerParams& params, SharedState<kShape>& shared, const Task& task,
-                           TaskKind kind, Wait wait_until_ready) {
+__device__ __forceinline__ void make_input(const LayerParams& params, SharedState<kShape>& shared,
+                                           const Task& task, TaskKind kind, Wait wait_until_ready) {
   constexpr bool kRounds = takes_rounded_inputs(Weights::kPacking);
   const bool is_own = kRounds && is_tile(kind);
   const bool is_x = !kRounds || kind == TaskKind::kQuantizeInput || kind == TaskKind::kFc1;

@@ -31,7 +31,6 @@ __device__ inline TileOfLogits tile_of_logits(const routing::InLaunch& router, i
 
 template <BlockShape kShape>
 __device__ void publish_logits(const LayerParams& params, SharedState<kShape>& shared, int tile_idx) {
-  static_assert(kShape.math_warps == kLogitParts);
   const routing::Product& product = params.router.product;
   const auto [rows, tokens] = tile_of_logits(params.router, tile_idx);
   const int thread_idx = ptx::thread_idx(), row = thread_idx / kOctetTokens,
@@ -39,9 +38,13 @@ __device__ void publish_logits(const LayerParams& params, SharedState<kShape>& s
   const bool is_gate = rows.first >= product.num_experts,
              has_logit = row < rows.count && token < tokens.count;
   const float bias = has_logit ? bias_of(product, rows.first + row) : 0;
-  const LogitPart part = logit_part(product, is_gate ? product.gate : product.weight,
-                                    {is_gate ? 0 : rows.first, rows.count}, tokens);
-  shared.logit_parts.put(multiply_octets<false>(part, true));
+#pragma unroll 1
+  for (int first_part = 0; first_part < kLogitParts; first_part += kShape.math_warps) {
+    const int part_idx = first_part + ptx::warp_idx();
+    const LogitPart part = logit_part(product, is_gate ? product.gate : product.weight,
+                                      {is_gate ? 0 : rows.first, rows.count}, tokens, part_idx);
+    shared.logit_parts.put(part_idx, multiply_octets<false>(part, true));
+  }
   MathBarrier<kShape>::sync();
   if (has_logit) {
     publish(logit_word(*params.published, product, tokens.first + token, rows.first + row),
@@ -63,17 +66,31 @@ __device__ int missing_tile(const LayerParams& params, SharedState<kShape>& shar
   return static_cast<int>(shared.routing.warp_totals[0]);
 }
 
+// One of the tokens whose experts a warp chooses.
+struct RoutedToken {
+  int idx;
+  bool exists, is_padding;
+  uint32_t gate = routing::kUnavailable;
+
+  [[nodiscard]] __device__ bool awaits_logits() const { return exists && gate == routing::kUnavailable; }
+};
+
 // Fills the block's slots. Until the first task is posted, the rest of shared memory is free for scratch.
 template <BlockShape kShape>
 __device__ void route_in_block(const LayerParams& params, SharedState<kShape>& shared) {
-  static_assert(kMaxRoutedTokens <= kShape.math_warps);
+  constexpr int kWarpTokens = kMaxRoutedTokens / kShape.math_warps;
+  static_assert(kWarpTokens == 1 || kWarpTokens == 2);
   const routing::Call& call = params.router.call;
-  const int token = ptx::warp_idx(), num_tiles = params.router.tile.count;
-  const bool has_token = token < call.num_tokens, is_padding = has_token && call.slots.pads(token);
-  auto* scratch = reinterpret_cast<routing::Quad*>(shared.side_buffer()) +
-                  token * routing::Scratch::quads_for(call.num_experts);
-  const routing::TokenRouter<WarpLanes> router(call, {scratch, call.num_experts});
-  uint32_t gate = routing::kUnavailable;
+  const int num_tiles = params.router.tile.count;
+  std::array<RoutedToken, kWarpTokens> tokens;
+#pragma unroll
+  for (int i = 0, idx = ptx::warp_idx(); i < kWarpTokens; ++i, idx += kShape.math_warps)
+    tokens[i] = {idx, idx < call.num_tokens, idx < call.num_tokens && call.slots.pads(idx)};
+  const auto router_of = [&](const RoutedToken& token) {
+    auto* scratch = reinterpret_cast<routing::Quad*>(shared.side_buffer()) +
+                    token.idx * routing::Scratch::quads_for(call.num_experts);
+    return routing::TokenRouter<WarpLanes>(call, {scratch, call.num_experts});
+  };
   // This ends however few blocks are running: one that has waited for long multiplies the missing tiles
   // itself.
 #pragma unroll 1
@@ -84,19 +101,27 @@ __device__ void route_in_block(const LayerParams& params, SharedState<kShape>& s
       if (tile_idx + params.plan.num_blocks < num_tiles)
         MathBarrier<kShape>::sync();  // The parts have been read.
     }
-    if (has_token) router.load_biases();
+#pragma unroll
+    for (RoutedToken& token : tokens) {
+      if (token.exists) router_of(token).load_biases();
 #pragma unroll 1
-    for (int trips = 0; has_token && gate == routing::kUnavailable && trips < patience; ++trips)
-      gate = read_logits(*params.published, params.router.product, token, router.logits());
-    if (MathBarrier<kShape>::all(!has_token || gate != routing::kUnavailable)) break;
+      for (int trips = 0; token.awaits_logits() && trips < patience; ++trips)
+        token.gate =
+            read_logits(*params.published, params.router.product, token.idx, router_of(token).logits());
+    }
+    if (MathBarrier<kShape>::all(!tokens.front().awaits_logits() && !tokens.back().awaits_logits())) break;
     tile_idx = missing_tile(params, shared);
   }
-  if (!has_token) return;
-  router.choose(token, is_padding, shared.routing.slot_experts.data());
-  __syncwarp();
-  if (token == 0) prefetch_first_token(params, shared);
-  router.weigh(token, routing::value_of(gate), shared.routed.slot_weights.data(),
-               /*tells_caller=*/blockIdx.x == 0);
+#pragma unroll 1
+  for (int i = 0; i < kWarpTokens && tokens.front().exists; ++i, tokens.front() = tokens.back()) {
+    const RoutedToken& token = tokens.front();
+    const auto router = router_of(token);
+    router.choose(token.idx, token.is_padding, shared.routing.slot_experts.data());
+    __syncwarp();
+    if (token.idx == 0) prefetch_first_token(params, shared);
+    router.weigh(token.idx, routing::value_of(token.gate), shared.routed.slot_weights.data(),
+                 /*tells_caller=*/blockIdx.x == 0);
+  }
   ptx::fence_async_proxy();  // Bulk copies will overwrite the scratch.
 }
 

@@ -7,6 +7,7 @@
 //                    --> FC2: the block's strips of the output, for every expert --> out
 //
 // A block has all that its outputs add up, so nothing follows FC2.
+#pragma once
 
 #include <algorithm>
 #include <cstdint>
@@ -20,12 +21,11 @@
 #include "cuda/ptx/launch.cuh"
 
 namespace moesaic::gpu {
-namespace {
 
 constexpr int kStripPairs = kStripRows / 2;
 constexpr int kFc2Threads = warps_of_gemm(1) * kWarpLanes;
 
-__device__ void store_pair(const GemvParams& params, int token, int column, float2 results) {
+__device__ inline void store_pair(const GemvParams& params, int token, int column, float2 results) {
   const StridedMatrix& out = params.call.out;
   const uint32_t pair = round_pair(results.x, results.y, out.dtype == DType::kFp16);
   const int num_columns = params.spec.layout.output_columns();
@@ -37,7 +37,8 @@ template <class Weights>
 __device__ void start_launch(const GemvParams& params) {
   if (params.call.beside != Beside::kNextLaunch) ptx::allow_next_kernel();
   prefetch_early(params.prefetches, kGemvThreads - 1 - threadIdx.x);
-  if (is_row_major(Weights::kPacking) && threadIdx.x == 0) ptx::prefetch_map(params.weight_maps[0].routed);
+  if (!ptx::kIsBeforeHopper && is_row_major(Weights::kPacking) && threadIdx.x == 0)
+    ptx::prefetch_map(params.weight_maps[0].routed);
 }
 
 template <class Weights>
@@ -67,7 +68,7 @@ __global__ void __launch_bounds__(kGemvThreads, 1) linear_gemv(const __grid_cons
 }
 
 // A live slot's strips follow one another, and so do their activations.
-__device__ int first_activation(const GemvParams& params, int strip_idx) {
+__device__ inline int first_activation(const GemvParams& params, int strip_idx) {
   return strip_idx * (params.spec.layout.kind == LayerKind::kGatedExperts ? kStripPairs : kStripRows);
 }
 
@@ -89,7 +90,7 @@ __device__ void publish_activations(const GemvParams& params, GemvShared& shared
 }
 
 // Every warp gets the same: a block that has published no activations, or else the count of blocks.
-__device__ int missing_block(const GemvParams& params, GemvShared& shared, int num_live) {
+__device__ inline int missing_block(const GemvParams& params, GemvShared& shared, int num_live) {
   if (own_warp() == kLastWarp) {
     const int missing = missing_share(params.plan.num_blocks, [&](int block_idx) {
       const Span strips =
@@ -103,7 +104,7 @@ __device__ int missing_block(const GemvParams& params, GemvShared& shared, int n
 }
 
 // For a warp, once its block has read and published all that it will.
-__device__ void clear_if_last(const GemvParams& params, int num_live) {
+__device__ inline void clear_if_last(const GemvParams& params, int num_live) {
   Counters& counters = *params.counters;
   const int lane = own_lane();
   const cuda::atomic_ref<int, cuda::thread_scope_device> departed(counters.num_departed);
@@ -197,14 +198,9 @@ __global__ void __launch_bounds__(kGemvThreads, 1) experts_gemv(const __grid_con
   add_slots<Weights>(params, shared, share);
 }
 
-}  // namespace
-
-const void* gemv_kernel(const ExpertLayout& layout) {
-  return with_packing(layout.atom.packing, [&]<class Weights>() -> const void* {
-    if constexpr (has_gemv(Weights::kPacking))
-      return reinterpret_cast<const void*>(layout.is_linear() ? linear_gemv<Weights> : experts_gemv<Weights>);
-    return nullptr;
-  });
+template <class Weights>
+const void* gemv_kernel_of(const ExpertLayout& layout) {
+  return reinterpret_cast<const void*>(layout.is_linear() ? linear_gemv<Weights> : experts_gemv<Weights>);
 }
 
 }  // namespace moesaic::gpu
