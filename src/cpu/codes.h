@@ -38,11 +38,11 @@ inline Floats e2m1_values(Halves codes, int half) {
 constexpr int kE4m3Shift = 117;  // The shift that takes the fewest instructions.
 
 // Of codes that have their sign at bit 11 and their magnitude at bits 6 to 0, with no other bit set. They
-// come out as their value x 2^-kShift.
+// come out as their value x 2^-kShift in BF16, but four bits too far to the right.
 //   magnitude   0   1   2   3   4   5   6   7   8 and more
 //   normal      0   8  16  20  24  26  28  30   magnitude + 24      the value x 2^-117
 template <int kShift>
-Floats e4m3_values(Halves codes, int half) {
+Halves normal_e4m3(Halves codes) {
   constexpr int kBias = (kE4m3Shift - kShift) << 3;
   constexpr uint8_t kHighBias = kBias >> 8, kLowBias = kBias & 0xFF;
   static_assert(kBias >= 0 && kLowBias + 24 <= 0xFF);
@@ -54,7 +54,11 @@ Floats e4m3_values(Halves codes, int half) {
   // The high bytes are zero, and so fetch the bias's high byte. A code of zero must not keep that.
   const Bytes small = minimum(bits_as<Bytes>(codes), bits_as<Bytes>(Halves{} + 8));
   const Halves normal = codes + bits_as<Halves>(look_up(small, addend));
-  return shifted_bf16<4>(kHighBias == 0 ? normal : zero_where_zero(normal, bits_as<Halves>(small)), half);
+  return kHighBias == 0 ? normal : zero_where_zero(normal, bits_as<Halves>(small));
+}
+template <int kShift>
+Floats e4m3_values(Halves codes, int half) {
+  return shifted_bf16<4>(normal_e4m3<kShift>(codes), half);
 }
 
 // Of words that hold four E4M3 codes as they are.

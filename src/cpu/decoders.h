@@ -36,11 +36,16 @@ inline Halves unpack_e2m1(Words words, int reg) {
   }
 }
 
+// Codes a and b of E4m3Codes, as normal_e4m3() takes them.
+inline Halves unpack_e4m3(Words words, int row) {
+  const auto halves = bits_as<Halves>(words);
+  return row == 0 ? halves >> 4 & 0x087F : (halves & 0x080F) | (halves >> 8 & 0x0070);
+}
+
 template <int kShift>
 Floats e4m3_atom_values(const E4m3Codes::AtomCodes& codes, int pair_idx, int first_word, int row,
                         int column) {
-  const auto halves = bits_as<Halves>(pair_words(codes[column / 2], pair_idx, first_word));
-  return e4m3_values<kShift>(row == 0 ? halves >> 4 & 0x087F : (halves & 0x080F) | (halves >> 8 & 0x0070),
+  return e4m3_values<kShift>(unpack_e4m3(pair_words(codes[column / 2], pair_idx, first_word), row),
                              column % 2);
 }
 
@@ -189,6 +194,9 @@ class Mxfp4AsFp8Decoder {
   Floats scales_[2];
 };
 
+// Integers' stored scales are for subnormal codes. This is the difference, in two BF16 numbers.
+constexpr uint32_t kIntegerScaleExcess = (133 << 7) * 0x00010001;
+
 // Consecutive words of four-bit codes belong to steps 0 to 3. Two columns of eight-bit ones make a group.
 template <class Weights>
 class IntegerDecoder {
@@ -197,13 +205,12 @@ class IntegerDecoder {
 
   [[nodiscard]] Floats weights(int first_word, int row, int column) const {
     constexpr int kBits = Weights::kBitsPerCode;
-    constexpr uint32_t kExcess = (133 << 7) * 0x00010001;  // Stored scales are for subnormal codes.
     const auto of_words = [&](auto unpack) {
       const auto of_step = [&](int step) { return Words{} + unpack(atom_.scales[pair_idx_], step); };
       if constexpr (kBits == 8 || Weights::kAtomGroups == 1) return of_step(column);
       return shuffle<two_of_each<0, 1>>(of_step(0), of_step(2));
     };
-    const Words scales = of_words(Weights::unpack_scales) - kExcess;
+    const Words scales = of_words(Weights::unpack_scales) - kIntegerScaleExcess;
     const Words zeros = of_words(Weights::unpack_zeros) >> 16 * row & 0xFF;
     const int bit = (column / 2 * 2 + row) * kBits;
     const Words words = pair_words(atom_.codes[bit / 16], pair_idx_, first_word);

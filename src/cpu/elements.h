@@ -17,6 +17,16 @@ inline float value_at(const StridedMatrix& matrix, int64_t row, int64_t column) 
   return stack.value({0, row, column});
 }
 
+// The usual rows take a loop that the compiler vectorises.
+inline void read_values(const StridedMatrix& matrix, int64_t row, int64_t column, std::span<float> values) {
+  if (matrix.dtype == DType::kBf16 && matrix.column_stride == 1) {
+    const uint16_t* codes = &matrix.at<uint16_t>(row, column);
+    for (float& value : values) value = bf16_value(*codes++);
+  } else {
+    for (float& value : values) value = value_at(matrix, row, column++);
+  }
+}
+
 // Rounds to nearest, ties to even, and overflows to infinity.
 constexpr uint16_t fp16_code(float value) {
   if (is_nan(value)) return 0x7FFF;
@@ -30,6 +40,11 @@ constexpr uint16_t fp16_code(float value) {
 // `matrix` is BF16 or FP16.
 inline void store_rounded(std::span<const float> values, const StridedMatrix& matrix, int64_t row,
                           int64_t column) {
+  if (matrix.dtype == DType::kBf16 && matrix.column_stride == 1) {  // Likewise.
+    uint16_t* codes = &matrix.at<uint16_t>(row, column);
+    for (const float value : values) *codes++ = bf16_code(value);
+    return;
+  }
   for (const float value : values) {
     matrix.at<uint16_t>(row, column++) = matrix.dtype == DType::kFp16 ? fp16_code(value) : bf16_code(value);
   }

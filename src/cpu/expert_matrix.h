@@ -2,10 +2,8 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstddef>
 #include <cstdint>
-#include <span>
 
 #include "common/call.h"
 #include "cpu/strip.h"
@@ -42,22 +40,19 @@ class ExpertMatrix {
     return strip;
   }
 
-  // Staging has put the input's scale into the tokens. The others are multiplied in FP64, since their
-  // product may lie outside FP32's range where the result does not.
-  void scale_and_add_biases(int strip_idx, std::span<StripSums> tile_sums) const {
+  // Staging has put the input's scale into the tokens.
+  [[nodiscard]] StripFactors factors(int strip_idx) const {
     const double decode_factor =
         with_packing(layout_.atom.packing, []<class Weights> { return Weights::kDecodeFactor; });
-    std::array<double, kStripRows> factors, biases;
+    StripFactors strip;
+    auto& [factors, biases] = strip;
     for (int idx = 0; idx < kStripRows; ++idx) {
       const int row = strip_idx * kStripRows + idx;
       factors[idx] = decode_factor * (idx % 2 == 0 ? scales().even : scales().odd);
       if (gemm_.row_scales_offset != 0) factors[idx] *= at<float>(gemm_.row_scales_offset)[row];
       biases[idx] = gemm_.biases_offset != 0 ? at<float>(gemm_.biases_offset)[row] : 0;
     }
-    for (StripSums& sums : tile_sums) {
-      for (int idx = 0; idx < kStripRows; ++idx)
-        sums[idx] = static_cast<float>(sums[idx] * factors[idx] + biases[idx]);
-    }
+    return strip;
   }
 
  private:

@@ -11,11 +11,18 @@ namespace moesaic::cpu {
 
 struct InstructionSet {
   std::string_view name;
-  void (*multiply_strip)(const StripProduct& product);
+  const MainLoop& fp32_loop;
+  const Epilogue& epilogue;
   const QuantizeSteps& quantize_steps;
+  const MainLoop* bf16_loop = nullptr;
+  bool (*is_for_bf16_loop)(Packing packing) = nullptr;
+
+  [[nodiscard]] const MainLoop& main_loop(Packing packing) const {
+    return bf16_loop != nullptr && is_for_bf16_loop(packing) ? *bf16_loop : fp32_loop;
+  }
 };
 
-// Those that this processor has, from the baseline to the widest.
+// Those that this processor has, from the baseline to its fastest.
 std::span<const InstructionSet> supported_instruction_sets();
 
 }  // namespace moesaic::cpu

@@ -1,7 +1,7 @@
 // A call takes its tokens in chunks, and a chunk goes through these steps:
 //
 //   route   sorts the (token, slot) pairs into tiles of one expert each
-//   stage   x -> the input format's values, as FP32, in the order that the packed weights have
+//   stage   x -> the input format's values, as FP32 or BF16, in the order that the packed weights have
 //   FC1     staged tokens x gate and up -> activation -> FP32
 //   stage   the activations, likewise
 //   FC2     staged activations x down -> a row for each pair
@@ -14,11 +14,11 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <optional>
 #include <span>
 #include <string>
 
-#include "cpu/activation.h"
 #include "cpu/elements.h"
 #include "cpu/expert_matrix.h"
 #include "cpu/routing.h"
@@ -34,6 +34,10 @@ namespace moesaic::cpu {
 namespace {
 
 constexpr int kSumColumns = 256;
+
+struct Range {
+  int first, count;
+};
 
 // A task is a run of strips for one tile. A long run keeps the prefetches flowing and the tile's rows in
 // cache, while short ones let the threads finish together.
@@ -67,17 +71,23 @@ class Chunk {
         layout_(spec.layout),
         call_(call),
         options_(options),
+        loop_(options.instruction_set->main_loop(layout_.atom.packing)),
         pairs_per_staged_token_(may_stage_each_pair(spec) && !call.has_quantized_tokens() ? 1 : call.top_k),
         workspace_(divide_workspace(call.workspace, spec, {call.num_tokens, call.top_k})),
         tiles_(route(layout_, call, workspace_.sorted_pairs, workspace_.tiles)) {}
 
   void run() const {
+    if (loop_.enter != nullptr) loop_.enter();
     stage_tokens();
-    if (layout_.is_linear()) return linear();
-    fc1();
-    stage_intermediate();
-    fc2();
-    sum();
+    if (layout_.is_linear()) {
+      linear();
+    } else {
+      fc1();
+      stage_intermediate();
+      fc2();
+      sum();
+    }
+    if (loop_.leave != nullptr) loop_.leave();
   }
 
  private:
@@ -88,29 +98,33 @@ class Chunk {
       const std::optional<int> expert_idx = pairs_per_staged_token_ == 1 ? expert_of_pair(pair) : 0;
       if (!expert_idx) continue;
       const float stored_scale = matrix(layout_.fc1, *expert_idx).scales().input;
-      stage_token(spec_, call_, pair / call_.top_k, stored_scale,
+      stage_token(spec_, loop_, call_, pair / call_.top_k, stored_scale,
                   std::span(staged_token(pair), layout_.fc1.k));
     }
   }
 
   void linear() const {
     const auto input = [&](int token) { return staged_token(token); };
-    multiply(layout_.fc1, input, [&](int token, int first_row, std::span<const float> results) {
-      store_rounded(results, call_.out, token, first_row);
+    const auto place = [&](int token, int row) { return &call_.out.at<uint16_t>(token, row); };
+    multiply(layout_.fc1, input, place, [&](const int* tokens, Range rows, std::span<StripSums> results) {
+      for (const StripSums& sums : results)
+        store_rounded(std::span(sums).first(rows.count), call_.out, *tokens++, rows.first);
     });
   }
 
+  // Rows of the workspace have room for whole strips.
   void fc1() const {
+    const bool is_gated = layout_.kind == LayerKind::kGatedExperts;
     const auto input = [&](int pair) { return staged_token(pair); };
-    multiply(layout_.fc1, input, [&](int pair, int first_row, std::span<const float> results) {
-      if (layout_.kind == LayerKind::kGatedExperts) {
-        float* activation = workspace_.activations[pair] + first_row / 2;
-        for (size_t row = 0; row < results.size(); row += 2) {
-          *activation++ = activate_gated(spec_.activation, results[row], results[row + 1]);
-        }
-      } else {
-        float* activation = workspace_.activations[pair] + first_row;
-        for (const float up : results) *activation++ = activate_ungated(spec_.activation, up);
+    const auto place = [&](int pair, int row) {
+      return workspace_.activations[pair] + (is_gated ? row / 2 : row);
+    };
+    multiply(layout_.fc1, input, place, [&](const int* pairs, Range rows, std::span<StripSums> results) {
+      options_.instruction_set->epilogue.activate(spec_.activation, results.data(), std::ssize(results));
+      for (const StripSums& sums : results) {
+        float* activations = place(*pairs++, rows.first);
+        std::memcpy(activations, &sums, sizeof sums / 2);
+        if (!is_gated) std::memcpy(activations + kRowPairs, &sums[kRowPairs], sizeof sums / 2);
       }
     });
   }
@@ -122,14 +136,15 @@ class Chunk {
       const std::optional<int> expert_idx = expert_of_pair(pair);
       if (!expert_idx) continue;
       const float stored_scale = matrix(layout_.fc2, *expert_idx).scales().input;
-      stage_activations(spec_, stored_scale, std::span(workspace_.activations[pair], layout_.fc2.k));
+      stage_activations(spec_, loop_, stored_scale, std::span(workspace_.activations[pair], layout_.fc2.k));
     }
   }
 
   void fc2() const {
     const auto input = [&](int pair) { return workspace_.activations[pair]; };
-    multiply(layout_.fc2, input, [&](int pair, int first_row, std::span<const float> results) {
-      std::ranges::copy(results, workspace_.results[pair] + first_row);
+    const auto place = [&](int pair, int row) { return workspace_.results[pair] + row; };
+    multiply(layout_.fc2, input, place, [&](const int* pairs, Range rows, std::span<StripSums> results) {
+      for (const StripSums& sums : results) std::memcpy(place(*pairs++, rows.first), &sums, sizeof sums);
     });
   }
 
@@ -144,8 +159,11 @@ class Chunk {
   }
 
   // Multiplies each pair's row input(pair) by its expert's matrix, and gives `finish` a strip's results
-  // at a time. Tiles differ in size and cores in speed, so threads claim tasks as they go.
-  void multiply(const GemmLayout& gemm, const auto& input, const auto& finish) const {
+  // at a time, for place(pair, row). Tiles differ in size and cores in speed, so threads claim tasks as they
+  // go.
+  void multiply(const GemmLayout& gemm, const auto& input, const auto& place, const auto& finish) const {
+    if (std::ranges::any_of(tiles_, [&](const Tile& tile) { return is_interleaved(tile); }))
+      interleave(gemm, input);
     const int num_strips = ceil_div(gemm.num_rows, kStripRows);
     const int num_tiles = static_cast<int>(tiles_.size());
     const int task_strips = strips_per_task(num_tiles * num_strips, options_.num_threads);
@@ -154,27 +172,48 @@ class Chunk {
     for (int task_idx = 0; task_idx < num_tiles * tile_tasks; ++task_idx) {
       const int first_strip = task_idx % tile_tasks * task_strips;
       const int end_strip = std::min(first_strip + task_strips, num_strips);
-      run_task(gemm, tiles_[task_idx / tile_tasks], first_strip, end_strip, input, finish);
+      run_task(gemm, tiles_[task_idx / tile_tasks], first_strip, end_strip, input, place, finish);
+    }
+  }
+
+  void interleave(const GemmLayout& gemm, const auto& input) const {
+#pragma omp for schedule(dynamic)
+    for (const Tile& tile : tiles_) {
+      if (!is_interleaved(tile)) continue;
+      loop_.interleave(rows_of(tile, input).data(), tile.num_pairs, round_up(gemm.k, kSliceK) / 2,
+                       workspace_.interleaved[tile.first_pair]);
     }
   }
 
   void run_task(const GemmLayout& gemm, const Tile& tile, int first_strip, int end_strip, const auto& input,
-                const auto& finish) const {
+                const auto& place, const auto& finish) const {
     const ExpertMatrix weights = matrix(gemm, tile.expert_idx);
-    const int* pairs = workspace_.sorted_pairs + tile.first_pair;
-    std::array<const float*, kMaxTileTokens> rows;
-    std::transform(pairs, pairs + tile.num_pairs, rows.begin(), input);
+    const int* const pairs = workspace_.sorted_pairs + tile.first_pair;
+    TileRows rows = rows_of(tile, input);
+    if (is_interleaved(tile)) rows[0] = workspace_.interleaved[tile.first_pair];
 
-    std::array<StripSums, kMaxTileTokens> sums;
+    alignas(kWorkspaceAlignment) std::array<StripSums, kMaxTileTokens> sums;
     for (int strip_idx = first_strip; strip_idx < end_strip; ++strip_idx) {
       const Strip strip = weights.strip(strip_idx);
-      options_.instruction_set->multiply_strip(
+      // Each pair's results go to a line of their own. Stores wait in order, so their misses would add up.
+      for (int idx = 0; idx < tile.num_pairs; ++idx)
+        __builtin_prefetch(place(pairs[idx], strip_idx * kStripRows), /*rw=*/0, /*locality=*/2);
+      loop_.multiply_strip(
           {.strip = strip, .num_tokens = tile.num_pairs, .tokens = rows.data(), .sums = sums.data()});
-      weights.scale_and_add_biases(strip_idx, std::span(sums).first(tile.num_pairs));
-      for (int idx = 0; idx < tile.num_pairs; ++idx) {
-        finish(pairs[idx], strip_idx * kStripRows, std::span(sums[idx]).first(strip.num_rows));
-      }
+      options_.instruction_set->epilogue.scale(weights.factors(strip_idx), sums.data(), tile.num_pairs);
+      finish(pairs, Range{strip_idx * kStripRows, strip.num_rows}, std::span(sums).first(tile.num_pairs));
     }
+  }
+
+  using TileRows = std::array<const float*, kMaxTileTokens>;
+  [[nodiscard]] TileRows rows_of(const Tile& tile, const auto& input) const {
+    TileRows rows;
+    std::ranges::transform(std::span(workspace_.sorted_pairs + tile.first_pair, tile.num_pairs), rows.begin(),
+                           input);
+    return rows;
+  }
+  [[nodiscard]] bool is_interleaved(const Tile& tile) const {
+    return loop_.interleave != nullptr && tile.num_pairs > 1;
   }
 
   void sum_columns(int token, int first_column, int num_columns) const {
@@ -207,6 +246,7 @@ class Chunk {
   const ExpertLayout& layout_;
   const LayerCall call_;
   const RunOptions& options_;
+  const MainLoop& loop_;
   const int pairs_per_staged_token_;
   const Workspace workspace_;
   const std::span<const Tile> tiles_;

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <numeric>
+#include <span>
 
 #include "common/integers.h"
 #include "cpu/elements.h"
@@ -19,12 +20,7 @@ using Slice = std::array<float, kSliceColumns>;
 // Zeros follow the end of the row.
 void widen(const StridedMatrix& matrix, int64_t row, int first_column, int end_column, Slice& slice) {
   const int count = std::min(kSliceColumns, end_column - first_column);
-  if (matrix.dtype == DType::kBf16 && matrix.column_stride == 1) {  // The compiler vectorises this one.
-    const uint16_t* codes = &matrix.at<uint16_t>(row, first_column);
-    std::transform(codes, codes + count, slice.begin(), [](uint16_t code) { return bf16_value(code); });
-  } else {
-    for (int idx = 0; idx < count; ++idx) slice[idx] = value_at(matrix, row, first_column + idx);
-  }
+  read_values(matrix, row, first_column, std::span(slice).first(count));
   std::fill(slice.begin() + count, slice.end(), 0.0F);
 }
 

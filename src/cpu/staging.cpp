@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cstdint>
+#include <cstring>
 
 #include "cpu/elements.h"
 #include "cpu/strip.h"
@@ -58,36 +59,53 @@ void permute_slice(float* slice) {
   for (int k = 0; k < kSliceK; ++k) slice[staged_index(kPacking, k)] = natural[k];
 }
 
+// `out` may be where the slice is, or before it.
+template <Packing kPacking>
+void narrow_slice(const float* slice, float* out) {
+  std::array<uint16_t, kSliceK> natural, staged;
+  std::transform(slice, slice + kSliceK, natural.begin(), [](float value) { return bf16_code(value); });
+#pragma GCC unroll 32
+  for (int k = 0; k < kSliceK; k += 2) std::copy_n(&natural[k], 2, &staged[staged_bf16_index(kPacking, k)]);
+  std::memcpy(out, &staged, sizeof staged);
+}
+
 // The padding's weights are zero, but zero times NaN is not.
-void pad_and_permute(Packing packing, std::span<float> row) {
-  float* const end = row.data() + round_up(row.size(), kSliceK);
-  std::fill(row.data() + row.size(), end, 0.0F);
+void pad_and_permute(Packing packing, const MainLoop& loop, std::span<float> row) {
+  const auto padded_k = round_up(static_cast<int>(row.size()), kSliceK);
+  std::fill(row.data() + row.size(), row.data() + padded_k, 0.0F);
   with_packing(packing, [&]<class Weights> {
-    for (float* slice = row.data(); slice < end; slice += kSliceK) permute_slice<Weights::kPacking>(slice);
+    for (int k = 0; k < padded_k; k += kSliceK) {
+      if (!loop.takes_bf16) {
+        permute_slice<Weights::kPacking>(&row[k]);
+      } else if constexpr (has_bf16_codes(Weights::kPacking)) {
+        narrow_slice<Weights::kPacking>(&row[k], &row[k / 2]);
+      }
+    }
   });
 }
 
 }  // namespace
 
-void stage_token(const LayerSpec& spec, const LayerCall& call, int token, float stored_scale,
-                 std::span<float> row) {
+void stage_token(const LayerSpec& spec, const MainLoop& loop, const LayerCall& call, int token,
+                 float stored_scale, std::span<float> row) {
   const AtomShape& atom = spec.layout.atom;
   if (call.has_quantized_tokens()) {
     read_quantized(call, token, spec.input_format, row);
   } else {
-    for (int k = 0; float& value : row) value = value_at(call.x, token, k++);
+    read_values(call.x, token, 0, row);
     round_to(spec.input_format, stored_scale, row);
   }
   // A GPU decodes quantised weights to BF16, and so must convert FP16 tokens. We take the same tokens.
   if (call.x.dtype == DType::kFp16 && spec.input_format == InputFormat::kNone && !atom.is_row_major) {
     for (float& value : row) value = bf16_value(bf16_code(value));
   }
-  pad_and_permute(atom.packing, row);
+  pad_and_permute(atom.packing, loop, row);
 }
 
-void stage_activations(const LayerSpec& spec, float stored_scale, std::span<float> row) {
+void stage_activations(const LayerSpec& spec, const MainLoop& loop, float stored_scale,
+                       std::span<float> row) {
   round_to(spec.input_format, stored_scale, row);
-  pad_and_permute(spec.layout.atom.packing, row);
+  pad_and_permute(spec.layout.atom.packing, loop, row);
 }
 
 }  // namespace moesaic::cpu

@@ -1,4 +1,4 @@
-// The one operation that is compiled for each instruction set: a strip of weights times a tile of tokens.
+// What is compiled for each instruction set: a strip of weights times a tile of tokens, and its epilogue.
 #pragma once
 
 #include <array>
@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "format/layout.h"
+#include "moesaic/formats.h"
 
 namespace moesaic::cpu {
 
@@ -47,6 +48,28 @@ constexpr int staged_index(Packing packing, int k) {
   __builtin_unreachable();
 }
 
+// In BF16, two columns share their words. AMX scales whole columns, so each is one group of integers.
+constexpr int staged_bf16_index(Packing packing, int k) {
+  const int column = staged_index(packing, k) / kSliceWords, word = staged_index(packing, k) % kSliceWords;
+  const auto at = [&](int new_column, int new_word) {
+    return (new_column * kSliceWords + new_word) * 2 + column % 2;
+  };
+  if (packing == Packing::kInt4By32) return at(word % 4 / 2, word / 4 * 4 + column / 2 * 2 + word % 2);
+  return at(column / 2, word);
+}
+
+// Whether BF16 holds the tokens and each code x scale. Tokens that an input format has rounded need FP32.
+constexpr bool is_exact_in_bf16(Packing packing) {
+  using enum Packing;
+  return packing == kNvfp4 || packing == kMxfp4 || packing == kMxfp8 || packing == kBf16;
+}
+// Whether it holds the tokens and at least the codes.
+constexpr bool has_bf16_codes(Packing packing) {
+  using enum Packing;
+  return is_exact_in_bf16(packing) || packing == kFp8 || packing == kInt4 || packing == kInt4By32 ||
+         packing == kInt8;
+}
+
 struct Strip {
   Packing packing;
   const std::byte* data;  // Its first atom, or its first row.
@@ -63,13 +86,37 @@ using StripSums = std::array<float, kStripRows>;
 
 struct StripProduct {
   Strip strip;
-  int num_tokens;              // From 1 to kMaxTileTokens.
-  const float* const* tokens;  // Their rows, in staged order, and padded with zeros to whole slices.
-  StripSums* sums;             // For each token, the accumulators that GemmScales speaks of.
+  int num_tokens;  // From 1 to kMaxTileTokens.
+  // Their rows, in staged order, and padded with zeros to whole slices. A word holds one FP32 number or two
+  // BF16 ones. A loop that interleaves takes only the first pointer, to what it has made of them.
+  const float* const* tokens;
+  StripSums* sums;  // For each token, the accumulators that GemmScales speaks of.
 };
 
-void multiply_strip_baseline(const StripProduct& product);
-void multiply_strip_avx2(const StripProduct& product);
-void multiply_strip_avx512(const StripProduct& product);
+// A call takes one loop for all of its tiles, so that a token's bits do not depend on their sizes.
+struct MainLoop {
+  void (*multiply_strip)(const StripProduct& product);
+  bool takes_bf16 = false;
+  // Writes num_tokens x num_words, and may overwrite a cache line more. One token's row stays as it is.
+  void (*interleave)(const float* const* tokens, int num_tokens, int num_words, float* out) = nullptr;
+  // Each thread calls these around its products.
+  void (*enter)() = nullptr;
+  void (*leave)() = nullptr;
+};
+
+// A result is its sum x factor + bias. In FP64, since a factor may lie outside FP32's range where the result
+// does not.
+struct StripFactors {
+  std::array<double, kStripRows> factors, biases;
+};
+
+// Both work in place. With a gate, the activations are the first half of each token's sums.
+struct Epilogue {
+  void (*scale)(const StripFactors& factors, StripSums* sums, int num_tokens);
+  void (*activate)(const Activation& activation, StripSums* sums, int num_tokens);
+};
+
+extern const MainLoop kLoopBaseline, kLoopAvx2, kLoopAvx512, kLoopBf16, kLoopAmx;
+extern const Epilogue kEpilogueBaseline, kEpilogueAvx2, kEpilogueAvx512;
 
 }  // namespace moesaic::cpu

@@ -1,8 +1,10 @@
-// The main loop for AVX-512 F and BW.
+// The main loop and the epilogue for AVX-512 F and BW.
+#include "cpu/epilogue.h"
 #include "cpu/strip_loop.h"
 
 namespace moesaic::cpu {
 
-[[gnu::flatten]] void multiply_strip_avx512(const StripProduct& product) { multiply_strip(product); }
+const MainLoop kLoopAvx512{multiply_strip<Fp32Products>};
+const Epilogue kEpilogueAvx512{scale_sums, activate_sums};
 
 }  // namespace moesaic::cpu

@@ -1,8 +1,10 @@
-// The main loop for the instructions that every processor of the architecture has.
+// The main loop and the epilogue for the instructions that every processor of the architecture has.
+#include "cpu/epilogue.h"
 #include "cpu/strip_loop.h"
 
 namespace moesaic::cpu {
 
-[[gnu::flatten]] void multiply_strip_baseline(const StripProduct& product) { multiply_strip(product); }
+const MainLoop kLoopBaseline{multiply_strip<Fp32Products>};
+const Epilogue kEpilogueBaseline{scale_sums, activate_sums};
 
 }  // namespace moesaic::cpu

@@ -1,9 +1,9 @@
-// The main loop: one source for every instruction set and packing.
+// The main loop in vectors: one source for every instruction set, type of product and packing.
 //
 // Vectors run along K. Each (token, row) has a vector of partial sums, whose lanes are added at the end.
 //
 //   few tokens    packed weights -> registers -> partial sums
-//   many tokens   packed weights -> a panel of FP32 in L1 -> blocks of rows x tokens -> partial sums
+//   many tokens   packed weights -> a decoded panel in L1 -> blocks of rows x tokens -> partial sums
 //
 // Both ways add the same products in the same order, so a token's bits do not depend on its tile.
 //
@@ -20,26 +20,51 @@ namespace moesaic::cpu {
 inline namespace MOESAIC_CPU_TARGET {
 
 constexpr int kMaxDirectTokens = 3;
-constexpr int kSliceVectors = kSliceK / kLanes;  // In one row.
-constexpr int kPanelSlices = 4;                  // 16 KiB: half of a small L1.
 // A block's sums, one vector of each of its tokens, and one of weights fill the registers.
 constexpr int kBlockRows = 4;
 constexpr int kBlockTokens = (kVectorRegisters - 1) / (kBlockRows + 1);
 
+// Unrolled, the sanitizers' checks take minutes to compile.
+#ifdef __SANITIZE_ADDRESS__
+constexpr int kUnrolledVectors = 1;
+#else
+constexpr int kUnrolledVectors = 16;
+#endif
+
 using PartialSums = Floats[kStripRows];
 
-// A row's vectors follow one another in the order of the products, which is word by word.
-struct Panel {
-  Floats vectors[kPanelSlices * kSliceVectors][kStripRows];
-  int first_slice, num_slices;
+// What the loop needs to know of its products. cpu/strip_bf16.cpp has the other such type.
+struct Fp32Products {
+  using Weights = Floats;
+  static constexpr int kColumns = kSliceColumns;
+  static Floats add(Floats sums, Floats weights, Floats tokens) { return sums + weights * tokens; }
+  static void with_reader(Packing packing, const auto& visit) { with_fp32_reader(packing, visit); }
 };
 
-constexpr int token_offset(int vector_idx) {
-  return vector_idx % kSliceColumns * kSliceWords + vector_idx / kSliceColumns * kLanes;
-}
-Floats decode(const auto& decoder, int row, int vector_idx) {
-  return decoder.weights(vector_idx / kSliceColumns * kLanes, row, vector_idx % kSliceColumns);
-}
+// A row's slice, as vectors in the order of the products, which is word by word.
+template <class Products>
+struct SliceVectors {
+  static constexpr int kVectors = Products::kColumns * kSliceWords / kLanes;
+
+  static constexpr int64_t token_offset(int64_t slice_idx, int vector_idx) {
+    return (slice_idx * Products::kColumns + column(vector_idx)) * kSliceWords + first_word(vector_idx);
+  }
+  static auto decode(const auto& decoder, int row, int vector_idx) {
+    return decoder.weights(first_word(vector_idx), row, column(vector_idx));
+  }
+
+ private:
+  static constexpr int column(int vector_idx) { return vector_idx % Products::kColumns; }
+  static constexpr int first_word(int vector_idx) { return vector_idx / Products::kColumns * kLanes; }
+};
+
+template <class Products>
+struct Panel {
+  static constexpr int kSlices = 16 / Products::kColumns;  // 16 KiB: half of a small L1.
+
+  typename Products::Weights vectors[kSlices * SliceVectors<Products>::kVectors][kStripRows];
+  int first_slice, num_slices;
+};
 
 // Calls body<width>().
 template <int kMaxWidth>
@@ -51,15 +76,18 @@ void with_width(int width, const auto& body) {
 }
 
 // The partial sums of some rows and tokens, while they are in registers, which a call would end.
-template <int kRows, int kTokens>
+template <class Products, int kRows, int kTokens>
 class Block {
  public:
+  using Weights = typename Products::Weights;
+
   [[gnu::always_inline]] Block(const PartialSums* partials, int first_row) {
     for_each([&](int token, int row) { sums_[token][row] = partials[token][first_row + row]; });
   }
-  [[gnu::always_inline]] void add(const Floats* weights, const float* const* tokens, int64_t offset) {
+  [[gnu::always_inline]] void add(const Weights* weights, const float* const* tokens, int64_t offset) {
     for_each([&](int token, int row) {
-      sums_[token][row] += weights[row] * load<Floats>(tokens[token] + offset);
+      sums_[token][row] =
+          Products::add(sums_[token][row], weights[row], load<Weights>(tokens[token] + offset));
     });
   }
   [[gnu::always_inline]] void store(PartialSums* partials, int first_row) const {
@@ -75,67 +103,74 @@ class Block {
   Floats sums_[kTokens][kRows];
 };
 
-template <int kTokens>
+template <class Products, int kTokens>
 [[gnu::noinline, gnu::flatten]] void multiply_directly(const auto& reader, int num_slices,
                                                        const float* const* tokens,
                                                        PartialSums* __restrict partials) {
+  using Slice = SliceVectors<Products>;
   for (int slice_idx = 0; slice_idx < num_slices; ++slice_idx) {
-    reader.prefetch_beyond(slice_idx);
 #pragma GCC unroll 1
     for (int pair_idx = 0; pair_idx < kRowPairs; ++pair_idx) {
+      reader.prefetch_beyond(slice_idx, pair_idx);
       const auto decoder = reader.decoder(slice_idx, pair_idx);
-      Block<2, kTokens> block(partials, 2 * pair_idx);
-#pragma GCC unroll 16
-      for (int vector_idx = 0; vector_idx < kSliceVectors; ++vector_idx) {
-        const Floats weights[] = {decode(decoder, 0, vector_idx), decode(decoder, 1, vector_idx)};
-        block.add(weights, tokens, slice_idx * kSliceK + token_offset(vector_idx));
+      Block<Products, 2, kTokens> block(partials, 2 * pair_idx);
+#pragma GCC unroll kUnrolledVectors
+      for (int vector_idx = 0; vector_idx < Slice::kVectors; ++vector_idx) {
+        const typename Products::Weights weights[] = {Slice::decode(decoder, 0, vector_idx),
+                                                      Slice::decode(decoder, 1, vector_idx)};
+        block.add(weights, tokens, Slice::token_offset(slice_idx, vector_idx));
       }
       block.store(partials, 2 * pair_idx);
     }
   }
 }
 
-[[gnu::noinline, gnu::flatten]] void decode_panel(const auto& reader, Panel& __restrict panel) {
+template <class Products>
+[[gnu::noinline, gnu::flatten]] void decode_panel(const auto& reader, Panel<Products>& __restrict panel) {
+  using Slice = SliceVectors<Products>;
   for (int idx = 0; idx < panel.num_slices; ++idx) {
-    reader.prefetch_beyond(panel.first_slice + idx);
 #pragma GCC unroll 1
     for (int pair_idx = 0; pair_idx < kRowPairs; ++pair_idx) {
+      reader.prefetch_beyond(panel.first_slice + idx, pair_idx);
       const auto decoder = reader.decoder(panel.first_slice + idx, pair_idx);
-#pragma GCC unroll 16
-      for (int vector_idx = 0; vector_idx < kSliceVectors; ++vector_idx) {
-        const Floats even = decode(decoder, 0, vector_idx), odd = decode(decoder, 1, vector_idx);
-        panel.vectors[idx * kSliceVectors + vector_idx][2 * pair_idx] = even;
-        panel.vectors[idx * kSliceVectors + vector_idx][2 * pair_idx + 1] = odd;
+#pragma GCC unroll kUnrolledVectors
+      for (int vector_idx = 0; vector_idx < Slice::kVectors; ++vector_idx) {
+        const auto even = Slice::decode(decoder, 0, vector_idx), odd = Slice::decode(decoder, 1, vector_idx);
+        panel.vectors[idx * Slice::kVectors + vector_idx][2 * pair_idx] = even;
+        panel.vectors[idx * Slice::kVectors + vector_idx][2 * pair_idx + 1] = odd;
       }
     }
   }
 }
 
-template <int kTokens>
-[[gnu::noinline, gnu::flatten]] void multiply_panel(const Panel& panel, const float* const* tokens,
+template <class Products, int kTokens>
+[[gnu::noinline, gnu::flatten]] void multiply_panel(const Panel<Products>& panel, const float* const* tokens,
                                                     PartialSums* __restrict partials) {
+  using Slice = SliceVectors<Products>;
   for (int row = 0; row < kStripRows; row += kBlockRows) {
-    Block<kBlockRows, kTokens> block(partials, row);
+    Block<Products, kBlockRows, kTokens> block(partials, row);
     for (int idx = 0; idx < panel.num_slices; ++idx) {
-#pragma GCC unroll 16
-      for (int vector_idx = 0; vector_idx < kSliceVectors; ++vector_idx) {
-        block.add(&panel.vectors[idx * kSliceVectors + vector_idx][row], tokens,
-                  (panel.first_slice + idx) * kSliceK + token_offset(vector_idx));
+#pragma GCC unroll kUnrolledVectors
+      for (int vector_idx = 0; vector_idx < Slice::kVectors; ++vector_idx) {
+        block.add(&panel.vectors[idx * Slice::kVectors + vector_idx][row], tokens,
+                  Slice::token_offset(panel.first_slice + idx, vector_idx));
       }
     }
     block.store(partials, row);
   }
 }
 
+template <class Products>
 void multiply_by_panels(const auto& reader, int num_slices, const StripProduct& product,
                         PartialSums* partials) {
-  Panel panel;
+  constexpr int kPanelSlices = Panel<Products>::kSlices;
+  Panel<Products> panel;
   for (panel.first_slice = 0; panel.first_slice < num_slices; panel.first_slice += kPanelSlices) {
     panel.num_slices = std::min(num_slices - panel.first_slice, kPanelSlices);
     decode_panel(reader, panel);
     for (int token = 0; token < product.num_tokens; token += kBlockTokens) {
       with_width<kBlockTokens>(product.num_tokens - token, [&]<int kTokens>() {
-        multiply_panel<kTokens>(panel, product.tokens + token, partials + token);
+        multiply_panel<Products, kTokens>(panel, product.tokens + token, partials + token);
       });
     }
   }
@@ -148,18 +183,19 @@ inline void add_lanes(const PartialSums& partials, StripSums& sums) {
   }
 }
 
-inline void multiply_strip(const StripProduct& product) {
+template <class Products>
+[[gnu::flatten]] void multiply_strip(const StripProduct& product) {
   PartialSums partials[kMaxTileTokens];
   for (int token = 0; token < product.num_tokens; ++token) {
     for (Floats& partial : partials[token]) partial = Floats{};
   }
   const int num_slices = ceil_div(product.strip.k, kSliceK);
-  with_reader(product.strip.packing, [&]<class Reader>() {
+  Products::with_reader(product.strip.packing, [&]<class Reader>() {
     const Reader reader(product.strip);
     if (product.num_tokens > kMaxDirectTokens)
-      return multiply_by_panels(reader, num_slices, product, partials);
+      return multiply_by_panels<Products>(reader, num_slices, product, partials);
     with_width<kMaxDirectTokens>(product.num_tokens, [&]<int kTokens>() {
-      multiply_directly<kTokens>(reader, num_slices, product.tokens, partials);
+      multiply_directly<Products, kTokens>(reader, num_slices, product.tokens, partials);
     });
   });
   for (int token = 0; token < product.num_tokens; ++token) add_lanes(partials[token], product.sums[token]);

@@ -31,9 +31,11 @@ class AtomReader {
         scales_(strip.atom_scales),
         scales_stride_(strip.atom_scales_stride) {}
 
-  // Strips follow one another in memory, so this runs on into the next.
-  void prefetch_beyond(int slice_idx) const {
-    prefetch<kSliceBytes>(atoms_, int64_t{slice_idx + kPrefetchSlices} * kSliceBytes);
+  // A pair's share, since a burst would fill the core's queue of misses and stall it. Strips follow one
+  // another in memory, so this runs on into the next.
+  void prefetch_beyond(int slice_idx, int pair_idx) const {
+    constexpr int kPairBytes = kSliceBytes / kRowPairs;
+    prefetch<kPairBytes>(atoms_, int64_t{slice_idx + kPrefetchSlices} * kSliceBytes + pair_idx * kPairBytes);
   }
 
   [[nodiscard]] Decoder decoder(int slice_idx, int pair_idx) const {
@@ -75,12 +77,13 @@ class RowReader {
   }
 
   // At the end of the rows, this goes on to the next strip's.
-  void prefetch_beyond(int slice_idx) const {
+  void prefetch_beyond(int slice_idx, int pair_idx) const {
     const int ahead = slice_idx + kPrefetchSlices;
     const int64_t offset = ahead < num_whole_slices_
                                ? ahead * kSliceBytes
                                : kStripRows * row_bytes_ + (ahead - num_whole_slices_) * kSliceBytes;
-    for (const std::byte* row : rows_) prefetch<kSliceBytes>(row, offset);
+    prefetch<kSliceBytes>(rows_[2 * pair_idx], offset);
+    prefetch<kSliceBytes>(rows_[2 * pair_idx + 1], offset);
   }
 
   [[nodiscard]] Decoder decoder(int slice_idx, int pair_idx) const {
@@ -101,7 +104,7 @@ class RowReader {
 };
 
 // Calls visit.operator()<the packing's reader>().
-void with_reader(Packing packing, const auto& visit) {
+void with_fp32_reader(Packing packing, const auto& visit) {
   switch (packing) {
     case Packing::kNvfp4: return visit.template operator()<AtomReader<Nvfp4, Fp4Decoder<Nvfp4>>>();
     case Packing::kMxfp4: return visit.template operator()<AtomReader<Mxfp4, Fp4Decoder<Mxfp4>>>();

@@ -13,12 +13,18 @@
 #include <arm_neon.h>
 #endif
 
-#if defined(__AVX512BW__)
+#if defined(__AVX512BF16__)
+#define MOESAIC_CPU_TARGET avx512_bf16
+#define MOESAIC_CPU_LANES 16
+#elif defined(__AVX512BW__)
 #define MOESAIC_CPU_TARGET avx512
 #define MOESAIC_CPU_LANES 16
 #elif defined(__AVX2__)
 #define MOESAIC_CPU_TARGET avx2
 #define MOESAIC_CPU_LANES 8
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+#define MOESAIC_CPU_TARGET neon_bf16
+#define MOESAIC_CPU_LANES 4
 #else
 #define MOESAIC_CPU_TARGET baseline
 #define MOESAIC_CPU_LANES 4
@@ -97,9 +103,7 @@ inline Halves zero_where_zero(Halves values, Halves guards) {
 // function(indices), for indices under 16. Where one instruction can, it looks them up in a table of the
 // function's values, which the compiler works out.
 Bytes look_up(Bytes indices, const auto& function) {
-  [[maybe_unused]] const Bytes all = []<int... kByte>(std::integer_sequence<int, kByte...>) {
-    return Bytes{(kByte % 16)...};
-  }(std::make_integer_sequence<int, sizeof(Bytes)>{});
+  [[maybe_unused]] const auto all = constants<Bytes>([](int byte) -> uint8_t { return byte % 16; });
 #if defined(__AVX512BW__)
   return bits_as<Bytes>(_mm512_shuffle_epi8(bits_as<__m512i>(function(all)), bits_as<__m512i>(indices)));
 #elif defined(__AVX2__)
@@ -124,11 +128,24 @@ Vector shuffle(Vector first, Vector second) {
   }(std::make_integer_sequence<int, sizeof(Vector) / sizeof(first[0])>{});
 }
 
+// Lane i is value(i), which the compiler works out.
+template <class Vector>
+Vector constants(const auto& value) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return Vector{value(kLane)...};
+  }(std::make_integer_sequence<int, sizeof(Vector) / sizeof(Vector{}[0])>{});
+}
+
 template <int (*kSource)(int)>
 Words shuffle_bytes(Words words) {
   return bits_as<Words>(shuffle<kSource>(bits_as<Bytes>(words), Bytes{}));
 }
 
+// Every other lane, from lane kStart on.
+template <int kStart>
+constexpr int alternate_lanes(int lane) {
+  return 2 * lane + kStart;
+}
 // Every other group of four lanes, from group kStart on.
 template <int kStart>
 constexpr int alternate_groups(int lane) {

@@ -24,6 +24,7 @@ struct Workspace {
   FloatRows tokens;       // [token or pair][H], in staged order.
   FloatRows activations;  // [pair][I], in natural and then in staged order. A linear layer has none.
   FloatRows results;      // [pair][H], before the routing weight. Nor these.
+  FloatRows interleaved;  // For AMX: a tile's rows start at its first sorted pair.
   int* sorted_pairs;      // One for each pair.
   Tile* tiles;            // Likewise, since no tile is empty.
 };

@@ -237,10 +237,15 @@ class Layer {
   }
 
   // All is FP32 until the output is rounded, which moves each value by at most 2^-8 of itself in BF16, and
-  // 2^-11 in FP16. A rounded intermediate that is near a tie may also fall the other way.
+  // 2^-11 in FP16. A rounded intermediate that is near a tie may also fall the other way. A BF16 loop
+  // rounds the intermediate as a GPU does, and is held to a GPU's limit.
   [[nodiscard]] testing::AssertionResult matches_reference(Tokens tokens, const RunOptions& options) const {
     const bool rounds_intermediate = spec.input_format != InputFormat::kNone && config_.kind != kLinear;
-    const double max_error = spec.dtype == DType::kBf16 || rounds_intermediate ? 0x1p-8 : 0x1p-11;
+    const bool has_bf16_intermediate =
+        options.instruction_set->main_loop(spec.layout.atom.packing).takes_bf16 && config_.kind != kLinear;
+    const double max_error = has_bf16_intermediate                               ? 6e-3
+                             : spec.dtype == DType::kBf16 || rounds_intermediate ? 0x1p-8
+                                                                                 : 0x1p-11;
     const Codes out = run(tokens, options);
     const std::vector<double> expected = reference_results(tokens);
     double error = 0, norm = 0;

@@ -8,7 +8,6 @@
 #include <random>
 #include <vector>
 
-#include "cpu/activation.h"
 #include "cpu/workspace.h"
 #include "cpu_cases.h"
 
@@ -108,14 +107,6 @@ TEST_F(CpuLayer, MatchesTheReferenceWithEveryActivation) {
     }
     EXPECT_TRUE(matches(kUngatedExperts, {.kind = ActivationKind::kRelu2, .limit = limit}));
   }
-}
-
-TEST(CpuActivation, NanPassesThroughClamps) {
-  for (const ActivationKind kind : kGatedActivations) {
-    EXPECT_TRUE(std::isnan(activate_gated({.kind = kind, .limit = 7}, kNan, 1))) << message(kind);
-    EXPECT_TRUE(std::isnan(activate_gated({.kind = kind, .limit = 7}, 1, kNan))) << message(kind);
-  }
-  EXPECT_TRUE(std::isnan(activate_ungated({.kind = ActivationKind::kRelu2, .limit = 7}, kNan)));
 }
 
 TEST(CpuOutput, Fp16RoundsToNearestEven) {

@@ -4,6 +4,7 @@
 #include <unistd.h>
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <iterator>
@@ -112,13 +113,45 @@ class Pattern {
   std::vector<bool> is_covered_;
 };
 
-TEST_P(CpuPacking, DecodesEveryCodeAndScaleExactly) {
-  std::vector<std::array<float, kPatternK>> one_hot(kPatternK);
-  std::array<const float*, kPatternK> tokens{};
-  for (int k = 0; k < kPatternK; ++k) {
-    one_hot[k][k - k % kSliceK + staged_index(pairing_.packing(), k % kSliceK)] = 1;
-    tokens[k] = one_hot[k].data();
+// Token k is 1 at element k, and so picks out the weights there.
+class OneHotTokens {
+ public:
+  OneHotTokens(const MainLoop& loop, Packing packing) : loop_(loop), rows_(kPatternK) {
+    for (int k = 0; k < kPatternK; ++k) {
+      const int slice = k - k % kSliceK, bf16_idx = slice + staged_bf16_index(packing, k % kSliceK);
+      if (loop.takes_bf16) {
+        rows_[k][bf16_idx / 2] = std::bit_cast<float>(uint32_t{bf16_code(1)} << bf16_idx % 2 * 16);
+      } else {
+        rows_[k][slice + staged_index(packing, k % kSliceK)] = 1;
+      }
+    }
   }
+
+  [[nodiscard]] std::array<StripSums, kPatternK> multiply(const Strip& strip, int tile_tokens) const {
+    std::array<StripSums, kPatternK> sums{};
+    std::vector<const float*> tokens(tile_tokens);
+    std::vector<float> interleaved(int64_t{tile_tokens} * kPatternK);
+    if (loop_.enter != nullptr) loop_.enter();
+    for (int k = 0; k < kPatternK; k += tile_tokens) {
+      for (int idx = 0; idx < tile_tokens; ++idx) tokens[idx] = rows_[k + idx].data();
+      if (loop_.interleave != nullptr) {
+        loop_.interleave(tokens.data(), tile_tokens, kPatternK / 2, interleaved.data());
+        tokens[0] = interleaved.data();
+      }
+      loop_.multiply_strip({strip, tile_tokens, tokens.data(), &sums[k]});
+    }
+    if (loop_.leave != nullptr) loop_.leave();
+    return sums;
+  }
+
+ private:
+  const MainLoop& loop_;
+  std::vector<std::array<float, kPatternK>> rows_;
+};
+
+TEST_P(CpuPacking, DecodesEveryCodeAndScaleExactly) {
+  const MainLoop& loop = options_.instruction_set->main_loop(pairing_.packing());
+  const OneHotTokens tokens(loop, pairing_.packing());
   const ExpertLayout layout =
       spec_of({.pairing = pairing_, .kind = kLinear, .hidden = kPatternK, .intermediate = kPatternRows})
           .layout;
@@ -132,18 +165,17 @@ TEST_P(CpuPacking, DecodesEveryCodeAndScaleExactly) {
     const LayerCall call{.packed = bytes.data(), .matrix = first_matrix(pattern.matrices.stack.data)};
     const ExpertMatrix matrix(layout, layout.fc1, call, 0);
     for (int strip_idx = 0; strip_idx < kPatternRows / kStripRows; ++strip_idx) {
-      std::array<StripSums, kPatternK> in_registers{}, by_panels{};
-      for (int k = 0; k < kPatternK; k += 2) {
-        options_.instruction_set->multiply_strip({matrix.strip(strip_idx), 2, &tokens[k], &in_registers[k]});
-      }
-      for (int k = 0; k < kPatternK; k += 32) {
-        options_.instruction_set->multiply_strip({matrix.strip(strip_idx), 32, &tokens[k], &by_panels[k]});
-      }
-      ASSERT_EQ(in_registers, by_panels);
-      matrix.scale_and_add_biases(strip_idx, by_panels);
+      std::array sums = tokens.multiply(matrix.strip(strip_idx), 32);
+      ASSERT_EQ(tokens.multiply(matrix.strip(strip_idx), 2), sums);
+      const StripFactors factors = matrix.factors(strip_idx);
+      options_.instruction_set->epilogue.scale(factors, sums.data(), kPatternK);
       for (int idx = 0; idx < kPatternK * kStripRows; ++idx) {
         const int row = strip_idx * kStripRows + idx / kPatternK, k = idx % kPatternK;
-        ASSERT_EQ(by_panels[k][row % kStripRows], pattern.value({0, row, k}))
+        // BF16 instructions take subnormal numbers for zero.
+        const float value = pattern.value({0, row, k});
+        const bool is_flushed = loop.takes_bf16 && is_exact_in_bf16(pairing_.packing()) &&
+                                std::abs(value / factors.factors[row % kStripRows]) < 0x1p-126;
+        ASSERT_EQ(sums[k][row % kStripRows], is_flushed ? 0 : value)
             << "row " << row << ", k " << k << ", turn " << turn;
       }
     }
@@ -201,12 +233,22 @@ TEST_P(CpuPacking, NanAndInfinityStayInTheirOwnRows) {
       {.pairing = pairing_, .hidden = allowed(77), .intermediate = allowed(45), .num_experts = 2}, options_);
 }
 
-INSTANTIATE_TEST_SUITE_P(Each, CpuPacking,
-                         testing::Combine(testing::Range(size_t{0}, supported_instruction_sets().size()),
-                                          testing::ValuesIn(kOneOfEachPacking)),
-                         [](const auto& test) {
-                           return set_name(std::get<0>(test.param)) + "_" + std::get<1>(test.param).name();
-                         });
+// A set with a BF16 loop leaves the other packings to a narrower set's loop.
+std::vector<std::tuple<size_t, Pairing>> each_loop_and_packing() {
+  std::vector<std::tuple<size_t, Pairing>> cases;
+  for (size_t set_idx = 0; const InstructionSet& set : supported_instruction_sets()) {
+    for (const Pairing& pairing : kOneOfEachPacking) {
+      if (set.bf16_loop == nullptr || set.is_for_bf16_loop(pairing.packing()))
+        cases.emplace_back(set_idx, pairing);
+    }
+    ++set_idx;
+  }
+  return cases;
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, CpuPacking, testing::ValuesIn(each_loop_and_packing()), [](const auto& test) {
+  return set_name(std::get<0>(test.param)) + "_" + std::get<1>(test.param).name();
+});
 
 // Memory whose last byte is followed by a page that cannot be read.
 class GuardedMemory {
@@ -264,10 +306,33 @@ TEST_P(CpuRows, KeepsInfiniteAndNanFp16Weights) {
   const Strip strip{Packing::kFp16, reinterpret_cast<const std::byte*>(column.data()), 1, 3,
                     sizeof(uint16_t)};
   StripSums sums{};
-  options_.instruction_set->multiply_strip({strip, 1, &row, &sums});
+  options_.instruction_set->fp32_loop.multiply_strip({strip, 1, &row, &sums});
   EXPECT_EQ(sums[0], kInfinity);
   EXPECT_EQ(sums[1], -kInfinity);
   EXPECT_TRUE(std::isnan(sums[2]));
+}
+
+TEST_P(CpuRows, NanPassesThroughTheActivationsClamps) {
+  using enum ActivationKind;
+  for (const ActivationKind kind : {kSwiglu, kSwigluOai, kSwigluStep, kGeglu, kGegluTanh, kRelu2}) {
+    StripSums sums{kNan, kind == kRelu2 ? kNan : 1, 1, kNan};
+    options_.instruction_set->epilogue.activate({.kind = kind, .limit = 7}, &sums, 1);
+    EXPECT_TRUE(std::isnan(sums[0]) && std::isnan(sums[1])) << message(kind);
+  }
+}
+
+// The series is good to 2^-22, and a few roundings follow it. Below -88 the sigmoid is subnormal.
+TEST_P(CpuRows, SwigluKeepsItsDigitsOverTheWholeRange) {
+  for (int step = -2000; step < 2000; step += kRowPairs) {
+    StripSums gates{};
+    for (int idx = 0; idx < kStripRows; ++idx) gates[idx] = idx % 2 == 0 ? 0.0731F * (step + idx / 2) : 1;
+    StripSums results = gates;
+    options_.instruction_set->epilogue.activate({}, &results, 1);
+    for (int idx = 0; idx < kRowPairs; ++idx) {
+      const double gate = gates[2 * idx], expected = gate / (1 + std::exp(-gate));
+      ASSERT_NEAR(results[idx], expected, gate < -88 ? 0x1p-120 : std::abs(expected) * 0x1p-21) << gate;
+    }
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, CpuRows, testing::Range(size_t{0}, supported_instruction_sets().size()),
