@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -22,6 +22,21 @@ from moesaic.checkpoints.share import WHOLE, Share, Split, find_share
 
 T = TypeVar("T")
 _LEAST_RUN_WEIGHTS = 1 << 23
+
+
+class _Facts(NamedTuple):
+    """Of a stored matrix. They hold no view of its file."""
+
+    place: str
+    kind: str | torch.dtype
+    input_format: str | None
+    input_scale: torch.Tensor | None
+    has_bias: bool
+
+    @classmethod
+    def of(cls, stored: StoredModule) -> "_Facts":
+        scale = None if stored.input_scale is None else stored.input_scale.clone()
+        return cls(stored.place, stored.kind, stored.input_format, scale, stored.bias is not None)
 
 
 class ExpertsReader:
@@ -50,7 +65,7 @@ class ExpertsReader:
 
     def stored_format(self, dtype: torch.dtype | None = None) -> str:
         """That of all the share's matrices, if a layer can run it. With `dtype`, plain ones become that."""
-        kinds = {stored.kind: stored.place for stored in self.all_stored()}
+        kinds = {stored.kind: stored.place for stored in self._all_facts()}
         if dtype is not None and all(isinstance(kind, torch.dtype) for kind in kinds):
             return PLAIN_FORMATS[dtype]
         if len(kinds) > 1 or torch.float32 in kinds:
@@ -64,7 +79,7 @@ class ExpertsReader:
 
     def input_format(self, asked: str | None, format: str, gpu: str | None = None) -> str | None:
         """What the routed experts' inputs are rounded to, on the reader's device or on a named GPU."""
-        modules = self.all_stored()
+        modules = self._all_facts()
         own = {stored.input_format if stored.kind == format else None for stored in modules}
         unscaled = [stored.place for stored in modules if stored.input_scale is None]
         place = unscaled[0] if unscaled else modules[0].place
@@ -176,6 +191,14 @@ class ExpertsReader:
     def all_stored(self) -> list[StoredModule]:
         return [stored for role in self._roles for stored in self._stored(role)]
 
+    @cached_property
+    def _facts(self) -> dict[str, list[_Facts]]:
+        """By role. Going through hundreds of matrices takes longer than a GPU takes to pack them."""
+        return {role: list(map(_Facts.of, self._stored(role))) for role in self._roles}
+
+    def _all_facts(self) -> list[_Facts]:
+        return [facts for role in self._roles for facts in self._facts[role]]
+
     def _stored(self, role: str, ids: range | None = None) -> Iterator[StoredModule]:
         """The whole of one matrix, for each of these experts, or of the share's.
 
@@ -220,17 +243,17 @@ class ExpertsReader:
         return stacked
 
     def _biases(self, role: str, share: Share) -> torch.Tensor | None:
+        if not any(facts.has_bias for facts in self._facts[role]) or (role == "down" and self._tp.rank > 0):
+            return None
         modules = list(self._stored(role))
         biases = [stored.bias.float() for stored in modules if stored.bias is not None]
-        if not biases or (role == "down" and self._tp.rank > 0):
-            return None
         if len(biases) < len(modules):
             place = next(stored.place for stored in modules if stored.bias is None)
             raise ValueError(f"{place} has no bias, but other experts do. Use a whole checkpoint.")
         return torch.stack(biases)[:, cuts(role, share.channels)[0]]
 
     def _input_scales(self) -> tuple[torch.Tensor, torch.Tensor]:
-        scales = {role: torch.stack(list(map(_input_scale, self._stored(role)))) for role in self._roles}
+        scales = {role: torch.stack(list(map(_input_scale, self._facts[role]))) for role in self._roles}
         first = torch.maximum(scales["up"], scales.get("gate", scales["up"]))  # The two see the same tokens.
         # One scale lets the layer round each token once. Ranks must agree on that, and see only their own.
         is_common = self._ep.size == 1 and bool((first == first[0]).all())
@@ -267,7 +290,7 @@ def _select(stacked: StoredModule, expert_idx: int) -> StoredModule:
     )
 
 
-def _input_scale(stored: StoredModule) -> torch.Tensor:
+def _input_scale(stored: _Facts) -> torch.Tensor:
     if stored.input_scale is None or not 0 < stored.input_scale < torch.inf:
         raise ValueError(
             f"{stored.place} has the input scale {stored.input_scale}, but needs a positive and finite one. "
