@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import torch
 import typer
 
+from moesaic._modules.moe import MoE
 from moesaic._native import describe
 from moesaic.checkpoints.inputs import AUTO
 from moesaic.cli.generate_sampling import (
@@ -39,9 +40,15 @@ _FORMAT_HELP = (
 )
 _DENSE_HELP = "What the linear layers that are left in 16 bits are quantised to."
 _INPUT_HELP = "What each GEMM's input is rounded to: a format, none, or auto for the checkpoint's own."
+_EXPERTS_HELP = (
+    "cpu keeps the routed experts in host memory beside a GPU, and auto only those that do not fit."
+)
 
 FormatOption = Annotated[str | None, typer.Option("--format", metavar="FORMAT", help=_FORMAT_HELP)]
 DenseFormatOption = Annotated[str | None, typer.Option("--dense-format", metavar="FORMAT", help=_DENSE_HELP)]
+ExpertsDeviceOption = Annotated[
+    str | None, typer.Option("--experts-device", metavar="WHERE", help=_EXPERTS_HELP)
+]
 RevisionOption = Annotated[
     str | None, typer.Option("--revision", metavar="REV", help="A branch, tag or commit on the hub.")
 ]
@@ -66,6 +73,7 @@ def generate(
     min_p: MinPOption = None,
     seed: SeedOption = None,
     repetition_penalty: RepetitionPenaltyOption = None,
+    experts_device: ExpertsDeviceOption = None,
 ) -> None:
     """Stream a model's answer, or hold a conversation, and report tokens a second."""
     sampling = Sampling(temperature, top_k, top_p, min_p, seed, repetition_penalty)
@@ -95,8 +103,12 @@ def generate(
         input_format=None if input_format.lower() == "none" else input_format,
         device=device,
         revision=revision,
+        experts_device=experts_device,
     )
     _report(f"Loaded in {time.perf_counter() - start:.1f} s.")
+    if experts_device is not None:
+        on_host = [each.packed.is_cpu for each in loaded.modules() if isinstance(each, MoE)]
+        _report(f"The experts of {sum(on_host)} of {len(on_host)} layers are in host memory.")
 
     generator = Generator(loaded, tokenizer, sampling.settings(loaded.generation_config))
     if seed is None:
@@ -146,7 +158,7 @@ def _answer(generator: "Generator", ids: list[int], max_tokens: int, device: tor
     report = f"{len(ids) - answer.num_cached} tokens of prompt in {first:.2f} s"
     if rest:
         report += f", then {len(rest) + 1} at {len(rest) / (rest[-1] - first):.1f} tokens a second"
-    _report(f"{report}, on {describe(device)}.")
+    _report(f"{report}, on {describe(device)}{', with a CUDA graph' * answer.has_graph}.")
     return answer.text
 
 

@@ -8,13 +8,14 @@ import typer
 from rich.console import Console
 
 from moesaic import __version__
+from moesaic._calls.memory import available_host_bytes, bytes_text
 from moesaic._calls.plan import name_or_index
 from moesaic._native import DeviceSpec, lib, why_no_gpu
-from moesaic.bench.memory import available_host_bytes
+from moesaic._offloading.placement import Placement, Sizes, as_experts_device, place
 from moesaic.checkpoints.dense import Conversion
 from moesaic.checkpoints.outline import Outline
-from moesaic.checkpoints.survey import Footprint, Group, Size, add_up, footprint, list_items
-from moesaic.cli.generate import DenseFormatOption, FormatOption, RevisionOption
+from moesaic.checkpoints.survey import ROUTED, Footprint, Group, Size, add_up, footprint, list_items
+from moesaic.cli.generate import DenseFormatOption, ExpertsDeviceOption, FormatOption, RevisionOption
 from moesaic.cli.options import JsonOption
 from moesaic.cli.output import check_writable, publish
 from moesaic.integrations.transformers._outline import expert_readers
@@ -51,6 +52,7 @@ def inspect(
     revision: RevisionOption = None,
     format: FormatOption = None,
     dense_format: DenseFormatOption = None,
+    experts_device: ExpertsDeviceOption = None,
 ) -> None:
     """Show each kind of layer's format and bytes per token, and whether the model can run and fits.
 
@@ -63,12 +65,24 @@ def inspect(
         device = DeviceSpec(*lib.device_spec(name_or_index(gpu)))
     except RuntimeError as error:
         raise ValueError(f"--gpu is {gpu}, which cannot be used: {error}") from error
+    if as_experts_device(experts_device) is not None and device.architecture == 0:
+        raise ValueError("--experts-device is for a model on a GPU. Name one with --gpu, or leave it out.")
     (conversion := Conversion(format, dense_format)).check()
     checkpoint = Outline(model, revision)
     items = list(list_items(checkpoint, gpu, conversion, expert_readers))
     sizes, in_vllm = add_up(items), forecast(checkpoint, items, gpu)
     weights, capacity = footprint(sizes), _capacity(gpu)
     fits = None if capacity is None else weights.peak_bytes <= capacity
+    experts = [item.loaded_bytes for item in items if item.group.kind == ROUTED]
+    if experts_device is not None and not experts:
+        raise ValueError(f"--experts-device is {experts_device}, but {model} has no experts. Leave it out.")
+    if experts_device is None and fits is False and experts and device.architecture != 0:
+        experts_device = "auto"
+    placement = None
+    if experts_device is not None:
+        if capacity is None and experts_device == "auto":
+            raise ValueError(f"--experts-device is auto, but the memory of {gpu} is not known. Use cpu.")
+        placement = place(Sizes(experts, weights.loaded_bytes - sum(experts)), experts_device, capacity or 0)
 
     def to_json() -> dict[str, Any]:
         return {
@@ -81,12 +95,16 @@ def inspect(
                 for group, size in sizes.items()
             ],
             "memory": weights._asdict() | {"capacity_bytes": capacity, "fits": fits},
+            "offloading": placement and placement._asdict() | {"experts_device": experts_device},
             "plugins": {"vllm": [verdict._asdict() for verdict in in_vllm]},
         }
 
     def show(console: Console) -> None:
         _print_layers(console, f"{model} on {device.name}", sizes)
         console.print(_verdict(weights, capacity))
+        if placement is not None:
+            where = _offloading(placement, len(experts), capacity)
+            console.print(f"With --experts-device {experts_device}, {where}")
         for line in _plugin_lines(in_vllm):
             console.print(line)
 
@@ -106,14 +124,23 @@ def _capacity(gpu: str) -> int | None:
 
 
 def _verdict(weights: Footprint, capacity: int | None) -> str:
-    loaded, peak = map(_bytes_text, weights)
+    loaded, peak = map(bytes_text, weights)
     text = f"Loaded, the weights take {loaded}, and {peak} on the way."
     if capacity is None:
         return text
     if weights.peak_bytes > capacity:
-        return f"{text} They do not fit in {_bytes_text(capacity)}."
-    spare = _bytes_text(capacity - weights.loaded_bytes)
-    return f"{text} They fit in {_bytes_text(capacity)}, and leave {spare}."
+        return f"{text} They do not fit in {bytes_text(capacity)}."
+    spare = bytes_text(capacity - weights.loaded_bytes)
+    return f"{text} They fit in {bytes_text(capacity)}, and leave {spare}."
+
+
+def _offloading(placement: Placement, num_layers: int, capacity: int | None) -> str:
+    host, gpu = bytes_text(placement.host_bytes), bytes_text(placement.device_bytes)
+    is_too_much = capacity is not None and placement.device_bytes > capacity
+    return (
+        f"the experts of {placement.num_offloaded} of {num_layers} layers take {host} of host memory. "
+        f"The GPU needs {gpu}{', which is too much' * is_too_much}."
+    )
 
 
 def _plugin_lines(verdicts: list[Verdict]) -> Iterator[str]:
@@ -148,9 +175,4 @@ def _texts(group: Group) -> tuple[str, ...]:
 
 def _figures(size: Size, total: Size) -> tuple[str, ...]:
     share = size.bytes_per_token / max(total.bytes_per_token, 1)
-    return _bytes_text(size.stored_bytes), _bytes_text(size.bytes_per_token), f"{share:.0%}"
-
-
-def _bytes_text(num_bytes: int) -> str:
-    unit, name = (1e9, "GB") if num_bytes >= 1e9 else (1e6, "MB") if num_bytes >= 1e6 else (1e3, "kB")
-    return f"{num_bytes / unit:.1f} {name}"
+    return bytes_text(size.stored_bytes), bytes_text(size.bytes_per_token), f"{share:.0%}"

@@ -1,5 +1,6 @@
 """`moesaic generate`. The models' tokens are the numbers from 0 to 31."""
 
+import contextlib
 import io
 import re
 import shutil
@@ -11,8 +12,9 @@ import torch
 import transformers
 
 import moesaic as ms
+from moesaic.integrations.transformers import _replay
 from support.paths import DATA
-from support.tiny_models import edit_json, family, save
+from support.tiny_models import edit_json, family, save, typical_error
 
 MIXED = DATA / "checkpoints/modelopt_mixed"
 SYSTEM, USER, ASSISTANT = 29, 30, 31
@@ -73,6 +75,65 @@ def test_generate_streams_the_models_greedy_text(moesaic, folder, flags, prompt,
     assert re.search(rf"{len(prompt)} tokens of prompt in .* then 6 at [\d.]+ tokens a second", outcome.err)
 
 
+@pytest.fixture
+def graphs(device, monkeypatch):
+    """Each holds four steps. On a CPU, a step is simply run again."""
+    monkeypatch.setattr(_replay, "_MAX_STEPS", 4)
+    if device.type == "cpu":
+        monkeypatch.setattr(_replay, "_may_capture", lambda model: True)
+        monkeypatch.setattr(_replay, "_capture", lambda step: lambda: step().logits)
+        monkeypatch.setattr(_replay, "_refusing_to_wait", contextlib.nullcontext)
+
+
+@pytest.mark.usefixtures("graphs")
+@pytest.mark.parametrize("name", ["qwen3_moe", "granitemoe", "deepseek_v3", "mixtral"])
+def test_graphs_give_the_models_logits_and_leave_its_cache(name, device, tmp_path):
+    model = ms.from_pretrained(save(family(name), tmp_path), "nvfp4", device=device)
+    settings = {"max_new_tokens": 11, "return_dict_in_generate": True, "output_logits": True}
+    with _replay.Replay(model, 11) as replay:
+        output = model.generate(torch.tensor([[4, 7, 9]], device=device), **settings)
+    assert replay.has_replayed
+    assert "forward" not in vars(model)
+
+    expected = model(output.sequences[:, :-1], use_cache=True)
+    assert typical_error(torch.stack(output.logits, 1), expected.logits[:, 2:].float().cpu()) < 2**-5
+    caches = (
+        next(v for v in each.values() if isinstance(v, transformers.Cache)) for each in (output, expected)
+    )
+    for ours, theirs in zip(*(cache.layers for cache in caches), strict=True):
+        assert ours.keys.shape == theirs.keys.shape
+        assert typical_error(ours.keys, theirs.keys.float().cpu()) < 2**-5
+
+
+@pytest.mark.usefixtures("graphs")
+@pytest.mark.parametrize(("name", "num_graphed"), [("qwen3_moe", 2), ("gpt_oss", 0), ("qwen3_next", 0)])
+def test_a_conversation_has_graphs_under_full_attention(converse, name, num_graphed, device, tmp_path):
+    folder = save_with_tokenizer(family(name), tmp_path)
+    outcome = converse(folder, "4 7\n9", "--max-tokens", 7, "--device", device)
+    assert list(map(len, answers(outcome))) == [7, 7]
+    assert outcome.err.count("with a CUDA graph") == num_graphed
+
+
+@pytest.mark.gpu
+def test_a_model_that_waits_for_the_gpu_is_not_captured(folder):
+    model, prompt = ms.from_pretrained(folder, device="cuda"), torch.tensor([[4, 7]], device="cuda")
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits + 0 * logits.max().item())
+    with _replay.Replay(model, 6) as replay:
+        found = model.generate(prompt, max_new_tokens=6)
+    assert not replay.has_replayed
+    assert torch.equal(found, model.generate(prompt, max_new_tokens=6))
+
+
+@pytest.mark.gpu
+def test_generate_offloads_experts(moesaic, folder):
+    outcome = moesaic("generate", folder, "4 7", "--raw", "--max-tokens", 6, "--experts-device", "cpu")
+    model = ms.from_pretrained(folder, device="cuda", experts_device="cpu")
+    expected = model.generate(torch.tensor([[4, 7]], device="cuda"), max_new_tokens=6)[0, 2:]
+    assert answers(outcome) == [expected.tolist()]
+    assert "The experts of 2 of 2 layers are in host memory." in outcome.err
+    assert "CUDA graph" not in outcome.err
+
+
 def test_generate_names_what_is_wrong(moesaic, folder, monkeypatch, tmp_path):
     def refusal(*arguments):
         outcome = moesaic("generate", *arguments)
@@ -82,6 +143,7 @@ def test_generate_names_what_is_wrong(moesaic, folder, monkeypatch, tmp_path):
     assert "has no tokenizer.json" in refusal(MIXED, "1")
     assert "makes no tokens" in refusal(folder, "", "--raw")
     assert "int3" in refusal(folder, "1", "--format", "int3")
+    assert "for a model on one GPU" in refusal(folder, "1", "--device", "cpu", "--experts-device", "auto")
     assert "--max-tokens" in refusal(folder, "1", "--max-tokens", 0)
     (shutil.copytree(folder, broken := tmp_path / "model") / "chat_template.jinja").write_text("{% if")
     assert "Pass --raw" in refusal(broken, "1")

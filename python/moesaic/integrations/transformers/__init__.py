@@ -26,6 +26,7 @@ def from_pretrained(
     revision: str | None = None,
     batch_invariant: bool = False,
     fuse_shared_experts: bool = False,
+    experts_device: torch.device | str | None = None,
     **options: Any,
 ) -> Any:
     """Returns transformers' causal language model, with our expert and linear layers, for inference.
@@ -45,6 +46,9 @@ def from_pretrained(
         batch_invariant: As for `MoE`. It binds our layers and blocks, and not the model's attention or norms.
         fuse_shared_experts: Whether shared experts become `SharedExperts`, which run with the routed ones.
             Their linear layers then leave the model and its state dict, and it has no `save_pretrained`.
+        experts_device: With a GPU as `device`, "cpu" keeps the routed experts in host memory, and "auto" only
+            those of the layers that do not fit. A few tokens go to the CPU. For a long prompt the weights are
+            streamed to the GPU instead, unless `batch_invariant` is set.
         options: Those of transformers' `from_pretrained`, such as `device_map`, `attn_implementation`,
             `dtype` and `token`, and settings that replace those of the model's config.
 
@@ -52,8 +56,9 @@ def from_pretrained(
         FileNotFoundError: The folder, the model or one of its files cannot be found.
         ValueError: The checkpoint is damaged, or it or an argument asks for what the layers cannot do.
         TypeError: One of the `options` would have no effect.
+        MemoryError, torch.OutOfMemoryError: The host or the GPU has too little free. Nothing was loaded.
     """
     config = Config(format, dense_format, input_format, batch_invariant, fuse_shared_experts)
     from moesaic.integrations.transformers._loading import load_model
 
-    return load_model(name, config, device, revision, options)
+    return load_model(name, config, device, experts_device, revision, options)

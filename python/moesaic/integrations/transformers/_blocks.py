@@ -66,9 +66,8 @@ def _hold_shared_experts(block: Any, child: str, name: str, replacement: Replace
         return
     if not is_mlp(mlp, layers, experts.activation, replacement.dtype):
         return
-    parts = {
-        role: replacement.linear_arguments(f"{name}.{role}_proj", experts.packed.device) for role in roles
-    }
+    device = mlp.up_proj.packed.device  # The routed experts may be offloaded.
+    parts = {role: replacement.linear_arguments(f"{name}.{role}_proj", device) for role in roles}
     shared = as_shared_experts(parts, experts.activation, None)  # The gate stays the block's.
     replacement.checkpoint.release()
     if isinstance(shared, SharedExperts):

@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from transformers.generation.utils import GenerateDecoderOnlyOutput
+
+from moesaic.integrations.transformers._replay import CACHE, Replay, has_only_full_attention
 
 _DECODING: dict[str, Any] = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-# Later releases call it so, and warn of the old name.
-_CACHE = "cache" if hasattr(GenerateDecoderOnlyOutput, "cache") else "past_key_values"
 
 
 class Answer(NamedTuple):
     text: str
     seconds: list[float]  # Until each of its tokens.
     num_cached: int  # The prompt's first tokens, which did not have to be read again.
+    has_graph: bool  # Whether a CUDA graph decoded it.
 
 
 class Generator:
@@ -32,29 +32,31 @@ class Generator:
     def stream(self, ids: list[int], max_tokens: int) -> Answer:
         """Prints the continuation as it comes."""
         num_cached = self._rewind_to(ids)
-        resumption = {_CACHE: self._cache, "cache_implementation": None} if num_cached else {}
+        resumption = {CACHE: self._cache, "cache_implementation": None} if num_cached else {}
         streamer = _TimedStreamer(self._tokenizer)
         input_ids = torch.tensor([ids], device=self._model.device)
         start = time.perf_counter()
         try:
-            output = self._model.generate(
-                input_ids,
-                attention_mask=torch.ones_like(input_ids),
-                max_new_tokens=max_tokens,
-                num_beams=1,
-                num_return_sequences=1,
-                return_dict_in_generate=True,
-                streamer=streamer,
-                **self._settings | resumption,
-            )
+            with Replay(self._model, max_tokens) as replay:
+                output = self._model.generate(
+                    input_ids,
+                    attention_mask=torch.ones_like(input_ids),
+                    max_new_tokens=max_tokens,
+                    num_beams=1,
+                    num_return_sequences=1,
+                    return_dict_in_generate=True,
+                    streamer=streamer,
+                    **self._settings | resumption,
+                )
         except KeyboardInterrupt:
             streamer.end()
             raise
         all_ids = output.sequences[0].tolist()
-        self._cache = output[_CACHE] if _can_rewind(output.get(_CACHE)) else None
+        self._cache = output[CACHE] if has_only_full_attention(output.get(CACHE)) else None
         self._cached_ids = [] if self._cache is None else all_ids[: self._cache.get_seq_length()]
         seconds = [arrival - start for arrival in streamer.arrivals[1:]]  # The first is the prompt's.
-        return Answer(self._tokenizer.decode(all_ids[len(ids) :], **_DECODING), seconds, num_cached)
+        text = self._tokenizer.decode(all_ids[len(ids) :], **_DECODING)
+        return Answer(text, seconds, num_cached, replay.has_replayed)
 
     def _rewind_to(self, ids: list[int]) -> int:
         """A template may rewrite earlier turns. The last token is always read, for its logits."""
@@ -63,13 +65,6 @@ class Generator:
         if num_shared < len(self._cached_ids):
             self._cache.crop(num_shared - len(self._cached_ids))
         return num_shared
-
-
-def _can_rewind(cache: Any) -> bool:
-    """A sliding window or a recurrence has forgotten its earlier states."""
-    return type(cache) is transformers.DynamicCache and all(
-        type(layer) is transformers.DynamicLayer for layer in cache.layers
-    )
 
 
 class _TimedStreamer:

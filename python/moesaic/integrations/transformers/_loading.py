@@ -19,6 +19,7 @@ from moesaic.checkpoints.config import text_fields
 from moesaic.checkpoints.files import Checkpoint
 from moesaic.checkpoints.schemes import read_scheme
 from moesaic.integrations.transformers._config import Config, conversion_of
+from moesaic.integrations.transformers._fitting import check_experts_device, count_offloaded
 from moesaic.integrations.transformers._quantizer import Prepared
 from moesaic.integrations.transformers._replacement import Replacement
 from moesaic.integrations.transformers._skeleton import build_skeleton, generation_config, model_config
@@ -40,6 +41,7 @@ def load_model(
     name: str | os.PathLike[str],
     choices: Config,
     device: torch.device | str | None,
+    experts_device: torch.device | str | None,
     revision: str | None,
     options: dict[str, Any],
 ) -> Any:
@@ -51,6 +53,7 @@ def load_model(
         device = resolve_device("cpu" if device is None else device)
     elif device is not None:
         raise ValueError(f"device is {device!r}, but device_map places the model too. Give one of them.")
+    experts_device = check_experts_device(experts_device, device)
 
     checkpoint = Checkpoint(name, revision, **hub_options)
     read_scheme(checkpoint)  # What it refuses comes before what transformers does.
@@ -58,6 +61,10 @@ def load_model(
     _check_settings(checkpoint, options)
     skeleton = build_skeleton(checkpoint, model_config(checkpoint, options), dtype)
     replacement = Replacement(skeleton, checkpoint, conversion_of(choices), dtype, device)
+    if isinstance(device, torch.device):  # A device_map is accelerate's to check.
+        replacement.offload(
+            count_offloaded(replacement, device, experts_device), pins=not choices.batch_invariant
+        )
     return fill(skeleton, replacement, choices, model_options)
 
 

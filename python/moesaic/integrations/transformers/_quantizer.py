@@ -46,7 +46,8 @@ class Quantizer(HfQuantizer):
         if "disk" in places or ("cpu" in places and len(places) > 1):  # As accelerate reads them.
             raise ValueError(
                 f"device_map comes to {device_map}, which offloads weights, but packed layers run where "
-                "they are. Choose a smaller format, more GPUs, or the CPU alone."
+                "they are. Choose a smaller format, more GPUs, or the CPU alone. Or give "
+                'moesaic.from_pretrained device="cuda" and experts_device="auto".'
             )
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:

@@ -12,6 +12,9 @@ import torch
 
 from moesaic._calls.plan import supports
 from moesaic._modules.linear import Linear
+from moesaic._offloading.experts import OffloadedMoE
+from moesaic._offloading.placement import Sizes
+from moesaic._offloading.streaming import Order
 from moesaic._weights.experts import PLAIN_DTYPES, decode
 from moesaic.checkpoints.config import ExpertsConfig, find_family, read_routing
 from moesaic.checkpoints.convert import as_finite, bytes_per_weight, copy_to
@@ -80,6 +83,20 @@ class Replacement:
         self._layouts = {name: self._names.layout(name, modules[name]) for name in self._experts}
         self._stored_as = dict(self._find_stored_linears(model.all_tied_weights_keys))
         self._places: dict[torch.Tensor, str] = {}
+        self._tied = set(model.all_tied_weights_keys)
+        self._offloaded: list[str] = []
+        self._pins = False
+
+    def sizes(self) -> Sizes:
+        """Without our padding."""
+        experts = [round(self._experts_bytes(name)) for name in self._experts]
+        state = self._names.state
+        rest = sum(state[key].nbytes for key in state if not self._is_taken(key) and key not in self._tied)
+        return Sizes(experts, rest + round(sum(map(self._linear_bytes, self._stored_as))))
+
+    def offload(self, num_layers: int, *, pins: bool) -> None:
+        """Has the experts of the last layers go to the host, once they are packed."""
+        self._offloaded, self._pins = list(self._experts)[len(self._experts) - num_layers :], pins
 
     def expert_readers(self, device: torch.device = _CPU) -> dict[str, ExpertsReader]:
         return {name: self._reader(name, device) for name in self._experts}
@@ -142,7 +159,16 @@ class Replacement:
         if (name := self._places.get(tensor)) is None:
             return tensor.element_size()
         if name in self._experts:
-            return self._reader(name, _CPU).num_weights * bytes_per_weight(self._experts_format(name))
+            return self._experts_bytes(name)
+        return self._linear_bytes(name)
+
+    def _experts_bytes(self, name: str) -> float:
+        """One matrix stands for them all, since a model has thousands."""
+        reader = self._reader(name, _CPU)
+        kind = self._choices.format or reader.first_stored().kind
+        return reader.num_weights * bytes_per_weight(kind if isinstance(kind, str) else "bf16")
+
+    def _linear_bytes(self, name: str) -> float:
         stored = self.stored_linear(name)
         return stored.weights.shape.numel() * bytes_per_weight(self._linear_formats(name, stored)[0])
 
@@ -168,6 +194,8 @@ class Replacement:
                 advance()
             for name in self._experts:
                 _swap(model, name, self._moe(name, self._choices.input_format, devices[name], advance))
+        if self._offloaded:
+            Order(model.base_model, [model.get_submodule(name) for name in self._offloaded])
         keep_fp32(model)
 
     def _find_read(self, model: Any, devices: dict[str, torch.device]) -> set[str]:
@@ -250,15 +278,14 @@ class Replacement:
     def _reader(self, name: str, device: torch.device) -> ExpertsReader:
         return ExpertsReader(self.checkpoint, self._experts[name], [self._layouts[name]], device)
 
-    def _experts_format(self, name: str) -> str:
-        return self._choices.format or self._reader(name, _CPU).stored_format(self.dtype)
-
     def _moe(
         self, name: str, input_format: str | None, device: torch.device, advance: Callable[[], None]
     ) -> torch.nn.Module:
-        format = self._experts_format(name)
+        reader = self._reader(name, device)
+        format = self._choices.format or reader.stored_format(self.dtype)
         check_runnable(self._experts[name], format, input_format, device)
-        return self._reader(name, device).moe(format, input_format, advance)
+        moe = reader.moe(format, input_format, advance)
+        return OffloadedMoE(moe, pins=self._pins) if name in self._offloaded else moe
 
     def _linear_formats(self, name: str, stored: StoredModule) -> tuple[str, str | None]:
         is_covered = not self._experts and name != self._head

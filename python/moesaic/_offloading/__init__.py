@@ -1,0 +1,1 @@
+"""Experts in host memory, beside a GPU that runs the rest of the model."""
