@@ -1,10 +1,11 @@
 """A real engine generates through the plugin, and gives transformers' logits."""
 
 import pytest
+import torch
 
-from engine_answers import TOLERANCE, errors
+from engine_answers import PROMPT, TOLERANCE, assert_agree, errors
 from engine_models import INTEGER_CONVENTIONS
-from sglang_engines import assert_generates_like, generate, running
+from sglang_engines import assert_generates_like, generate, generate_batch, running
 
 CONVENTIONS = [
     *INTEGER_CONVENTIONS,
@@ -51,6 +52,32 @@ def test_two_ranks(checkpoint, family, convention, options):
     with running(model, tp_size=2, **options) as engine:
         assert_generates_like(engine, model)
         assert engine.log().count("moesaic serves") == 1
+
+
+@pytest.mark.parametrize("convention", ["fp8:fp8_block", "modelopt:nvfp4", "compressed:int4"])
+def test_shared_experts_that_sglang_fuses_with_the_routed_ones(checkpoint, convention):
+    model = checkpoint("glm4_moe", convention, first_k_dense_replace=0)
+    with running(model, fuses_shared_experts=True) as engine:
+        assert_generates_like(engine, model)
+        assert "moesaic serves 6 of 6" in engine.log()  # The shared experts have no layers of their own.
+
+
+def test_shared_experts_of_another_format_are_not_taken_with_the_routed_ones(checkpoint):
+    """`test_each_family` runs this checkpoint without the fusion."""
+    model = checkpoint("glm4_moe", "modelopt_experts:nvfp4")
+    remedy = "shared experts of another format. Set --disable-shared-experts-fusion"
+    with pytest.raises(RuntimeError, match=remedy), running(model, fuses_shared_experts=True):
+        pass
+
+
+def test_an_answer_does_not_depend_on_the_batch(checkpoint):
+    model = checkpoint("qwen3_moe", "modelopt:nvfp4")
+    with running(model, enable_deterministic_inference=True) as engine:
+        tokens, alone = generate(engine)
+        _, together = generate_batch(engine, [PROMPT[::-1] * 2, PROMPT])[1]
+        assert "layers, batch-invariantly." in engine.log()
+    assert torch.equal(alone, together)
+    assert_agree(alone, model.log_probabilities(tokens))
 
 
 def test_inputs_are_rounded_by_the_checkpoints_scales(checkpoint):

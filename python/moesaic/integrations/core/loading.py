@@ -36,7 +36,7 @@ current: ContextVar[Loading | None] = ContextVar("moesaic_loading", default=None
 
 @contextlib.contextmanager
 def loading_for(engine: Any) -> Iterator[Summary]:
-    summary = Summary(engine.settings)
+    summary = Summary(engine.settings, engine.is_batch_invariant)
     token = current.set(Loading(engine, summary))
     try:
         yield summary

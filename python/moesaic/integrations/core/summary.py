@@ -26,8 +26,8 @@ class Service(NamedTuple):
 class Summary:
     """A later verdict on a layer replaces an earlier one."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, is_batch_invariant: bool) -> None:
+        self._settings, self._is_batch_invariant = settings, is_batch_invariant
         self._verdicts: dict[torch.nn.Module, tuple[str, Service | str]] = {}
 
     @property
@@ -63,7 +63,8 @@ class Summary:
         leaves: dict[Service | str, Counter[str]] = defaultdict(Counter)
         for name, verdict in self._verdicts.values():
             leaves[verdict][name.rpartition(".")[2] or "unnamed"] += 1
-        lines = [f"moesaic serves {len(self.services)} of {len(self._verdicts)} expert and linear layers."]
+        share, mode = f"{len(self.services)} of {len(self._verdicts)}", ", batch-invariantly"
+        lines = [f"moesaic serves {share} expert and linear layers{mode * self._is_batch_invariant}."]
         for verdict in sorted(leaves, key=lambda verdict: isinstance(verdict, str)):
             server = self._settings.engine if isinstance(verdict, str) else "moesaic"
             counted = ", ".join(f"{count} {leaf}" for leaf, count in leaves[verdict].items())

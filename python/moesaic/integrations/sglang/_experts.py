@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from sglang.srt.layers.linear import RowParallelLinear
 from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.runtime_context import get_parallel
@@ -13,6 +14,7 @@ from moesaic import Activation
 from moesaic.integrations.core.conventions import MX_BLOCK, Convention
 from moesaic.integrations.core.creation import create_experts
 from moesaic.integrations.core.experts import ExpertsShape, PackedExperts, experts_objection
+from moesaic.integrations.sglang._configs import convention_of
 from moesaic.integrations.sglang._engine import SglangEngine
 from moesaic.integrations.sglang._updates import Updates
 
@@ -27,6 +29,8 @@ def objection(
         return "the model adds up its experts' outputs itself"
     if options.apply_router_weight_on_input:
         return "the model weighs an expert's input"
+    if options.num_fused_shared_experts and _shared_convention(engine, options) != convention:
+        return "SGLang fuses in shared experts of another format. Set --disable-shared-experts-fusion"
     if _activation(options) is None:
         return f"we lack the activation {options.activation} with this model's constants"
     shape = _shape(options, convention)
@@ -68,6 +72,13 @@ class MoesaicExpertsMethod(FusedMoEMethodBase):
         x, routing = dispatch_output.hidden_states, dispatch_output.topk_output
         weights = routing.topk_weights if self._scale == 1 else routing.topk_weights * self._scale
         return StandardCombineInput(hidden_states=self.packed.module(x, routing.topk_ids, weights))
+
+
+def _shared_convention(engine: SglangEngine, options: SimpleNamespace) -> Convention | None:
+    """Its loader would copy their tensors into the routed experts' as they are."""
+    module = "shared_expert" if "qwen" in engine.model_config.hf_config.model_type else "shared_experts"
+    name = f"{options.prefix.removesuffix('experts')}{module}.down_proj"
+    return convention_of(engine, options.quant_config, RowParallelLinear.__new__(RowParallelLinear), name)
 
 
 def _keeping_input_scales_apart(loader: Callable[..., Any]) -> Callable[..., Any]:
