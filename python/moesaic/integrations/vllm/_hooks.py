@@ -22,12 +22,13 @@ import moesaic
 from moesaic.integrations.core.loading import Loading, current, loading_for, wrap
 from moesaic.integrations.core.objections import NOT_A_PROJECTION
 from moesaic.integrations.core.settings import CHOICES, Settings, choice, switch_of
-from moesaic.integrations.vllm import _block, _experts, _integers, _linear
+from moesaic.integrations.vllm import _block, _experts, _integers, _linear, _overlap
 from moesaic.integrations.vllm._engine import VllmEngine
 from moesaic.integrations.vllm._releases import ENGINE
 from moesaic.integrations.vllm._sources import KNOWN_CONFIGS
 
 _logger = init_logger("vllm.moesaic")  # Only names under "vllm" reach its handlers.
+_summaries: dict[bool, str] = {}  # By whether the model is a draft.
 
 
 @functools.cache
@@ -46,6 +47,10 @@ def install() -> None:
     for suffix in CHOICES:
         variables[switch_of(ENGINE) + suffix] = functools.partial(choice, ENGINE, suffix)
     variables["MOESAIC_VERSION"] = lambda: moesaic.__version__
+    variables["MOESAIC_SUMMARIES"] = lambda: str(
+        _summaries
+    )  # Some options that decide them are not in its key.
+    variables[_overlap.SWITCH] = _overlap.is_wanted
 
 
 def _load_model(
@@ -55,8 +60,12 @@ def _load_model(
     if (settings := Settings.from_environment(ENGINE)) is None or current.get() is not None:
         return load()
     _integers.hook(vllm_config.quant_config)
-    with loading_for(VllmEngine(settings, vllm_config, model_config, type(loader).__name__)) as summary:
+    engine = VllmEngine(settings, vllm_config, model_config, type(loader).__name__)
+    with loading_for(engine) as summary:
         model = load()
+    _summaries[engine.is_draft] = str(summary)
+    if summary.services:
+        _overlap.overlap_compiled_kernels()
     if is_global_first_rank():
         _logger.info("%s: %s", type(model).__name__, summary)
     return model
