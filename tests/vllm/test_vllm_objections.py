@@ -44,9 +44,12 @@ def pretend_gpu(monkeypatch):
     [
         ("h100", "qwen3_moe", "modelopt:nvfp4", "2 experts: nvfp4 weights, 16-bit inputs"),
         ("rtx-5090", "qwen3_moe", "modelopt:nvfp4", "2 experts: nvfp4 weights, nvfp4 inputs"),
-        ("h100", "qwen3_moe", "modelopt_experts:nvfp4", "vLLM: 2 qkv_proj, 2 o_proj: vLLM's 16-bit linear"),
+        ("h100", "qwen3_moe", "modelopt_experts:nvfp4", "moesaic: 2 qkv_proj, 2 o_proj: bf16 weights"),
+        ("rtx-5090", "qwen3_moe", "bf16", "vLLM: 2 qkv_proj, 2 o_proj: on this GPU we expect no gain"),
         ("dgx-spark", "deepseek_v3", "bf16", "1 gate_up_proj, 1 down_proj, 1 experts: bf16 weights"),
-        ("h100", "gpt_oss", "gpt_oss", f"2 o_proj: vLLM's 16-bit linear kernels are faster{TOO_SLOW}"),
+        ("a100", "qwen3_moe", "modelopt:nvfp4", "moesaic: 2 qkv_proj, 2 o_proj: nvfp4 weights"),
+        ("a100", "gpt_oss", "gpt_oss", "2 experts: mxfp4 weights, 16-bit inputs"),
+        ("h100", "gpt_oss", "gpt_oss", f"2 o_proj: vLLM's 16-bit linear kernels also add the bias{TOO_SLOW}"),
     ],
 )
 def test_the_choice_on_each_gpu(checkpoint, summaries, pretend_gpu, gpu, family, convention, expected):
@@ -72,6 +75,49 @@ def test_where_we_are_slower_the_user_decides(checkpoint, pretend_gpu, gpu, conv
         pass
     with running(model, settings=DEFAULTS | {"even_if_slower": "1"}) as llm:
         assert len(methods_of_ours(llm)) == 6
+
+
+def test_16_bit_experts_stay_vllms_before_hopper(checkpoint, pretend_gpu):
+    pretend_gpu("a100")
+    reason = f"experts: on this GPU we expect no gain .*{TOO_SLOW}"
+    with (
+        pytest.raises(RuntimeError, match=reason),
+        running(checkpoint("qwen3_moe", "bf16"), settings=DEFAULTS),
+    ):
+        pass
+
+
+def test_block_fp8_linear_layers_are_ours_where_latency_matters_most(checkpoint, summaries, pretend_gpu):
+    pretend_gpu("h100")
+    with running(
+        checkpoint("qwen3_moe", "fp8:fp8_block"), settings=DEFAULTS, performance_mode="interactivity"
+    ):
+        assert "moesaic: 2 qkv_proj, 2 o_proj: fp8_block weights, fp8_block inputs" in summaries[0]
+
+
+def test_other_layers_get_another_entry_in_the_compile_cache(checkpoint, pretend_gpu):
+    import vllm.envs
+
+    keys = []
+    for gpu in ("h100", "rtx-5090", "h100"):
+        pretend_gpu(gpu)
+        with running(checkpoint("qwen3_moe", "bf16"), settings=DEFAULTS):
+            keys.append(vllm.envs.compile_factors())
+    assert keys[0] == keys[2] != keys[1]
+
+
+def test_16_bit_linear_layers_of_several_ranks_stay_vllms(checkpoint, monkeypatch, pretend_gpu):
+    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+
+    from moesaic.integrations.vllm import _linear
+
+    pretend_gpu("h100")
+    with running(checkpoint("qwen3_moe", "bf16"), settings=DEFAULTS) as llm:
+        engine = expert_layers(model_of(llm))[0].quant_method._engine
+        layer = model_of(llm).model.layers[0].self_attn.o_proj
+        assert _linear.objection(engine, layer, UnquantizedLinearMethod()) is None
+        monkeypatch.setattr(engine.config.parallel_config, "tensor_parallel_size", 2)
+        assert "can fuse 16-bit products" in _linear.objection(engine, layer, UnquantizedLinearMethod())
 
 
 @pytest.mark.parametrize(

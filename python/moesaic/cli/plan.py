@@ -8,7 +8,7 @@ from rich.console import Console
 
 from moesaic import __version__
 from moesaic._calls.plan import Plan, spec_of
-from moesaic._native import DeviceSpec, lib, why_no_gpu
+from moesaic._native import DeviceSpec, why_no_gpu
 from moesaic.bench.display import bytes_text
 from moesaic.bench.formats import NO_INPUT_FORMAT, Formats
 from moesaic.bench.report import case_json, plan_json

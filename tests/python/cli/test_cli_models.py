@@ -66,10 +66,11 @@ def test_inspect_gives_the_memory_that_loading_takes(name, formats, moesaic, tmp
     [
         ("modelopt_nvfp4", "h100", None, None),
         ("modelopt_nvfp4", "b200", "tcgen05", "tcgen05"),
+        ("modelopt_nvfp4", "a100", None, None),
         ("modelopt_mixed", "h100", None, "FP8 linear kernels are faster"),
         ("modelopt_mixed", "cpu", None, None),
         ("modelopt_fp8_channel", "cpu", "does not read fp8_channel weights", None),
-        ("gpt_oss", "h100", None, "16-bit linear kernels are faster"),
+        ("gpt_oss", "h100", None, "16-bit linear kernels also add the bias"),
         ("ct_gpt_oss", "cpu", "biased or interleaved experts", None),
     ],
 )
@@ -93,6 +94,14 @@ def test_what_inspect_says_of_vllm_follows_the_plugins_table_and_the_architectur
     assert re.search("would take no layer. .* the code of FlintForCausalLM", text(tmp_path / "model"))
     monkeypatch.delitem(EXPERT_SOURCES, "ModelOptNvFp4FusedMoE")
     assert "would take no layer" in text(MIXED)
+
+
+@pytest.mark.parametrize(("gpu", "is_taken"), [("h100", True), ("a100", False)])
+def test_inspect_says_on_which_gpus_the_plugin_takes_16_bit_layers(moesaic, tmp_path, gpu, is_taken):
+    outcome = moesaic("inspect", save(family("qwen3_moe"), tmp_path), "--gpu", gpu, "--json", "-")
+    assert [each["objection"] is None for each in json.loads(outcome.out)["plugins"]["vllm"]] == [
+        is_taken
+    ] * 2
 
 
 def test_inspect_says_whether_a_format_makes_the_model_fit(moesaic, monkeypatch, tmp_path):

@@ -49,6 +49,11 @@ class Engine(ABC):
         """For the sake of the engine's options, or of its code for this model."""
 
     @property
+    def prefers_latency(self) -> bool:
+        """Whether the user has said that small batches matter more than large ones."""
+        return False
+
+    @property
     def device(self) -> torch.device:
         return torch.device(self.platform)
 

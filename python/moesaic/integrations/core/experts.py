@@ -12,7 +12,7 @@ from moesaic._settings.config import MoeConfig
 from moesaic._weights.experts import STORED_SCALE_FORMATS
 from moesaic.integrations.core.conventions import Convention
 from moesaic.integrations.core.engine import Engine
-from moesaic.integrations.core.objections import cut_objection
+from moesaic.integrations.core.objections import cut_objection, why_experts_are_slower
 from moesaic.integrations.core.parameters import SourceParameters
 from moesaic.integrations.core.summary import Service
 
@@ -40,7 +40,8 @@ class ExpertsShape(NamedTuple):
 
 
 def experts_objection(engine: Engine, convention: Convention, shape: ExpertsShape) -> str | None:
-    if reason := convention.cut_objection([shape.intermediate], shape.hidden):
+    slower = why_experts_are_slower(engine.settings.engine, engine.generation, convention.format)
+    if reason := engine.slower(slower) or convention.cut_objection([shape.intermediate], shape.hidden):
         return reason
     if reason := convention.cut_objection([shape.hidden], shape.intermediate) or cut_objection(
         convention.format, shape.intermediate

@@ -27,6 +27,7 @@ class LinearShape(NamedTuple):
 
     part_sizes: Sequence[int]  # The rows of each matrix that is fused into it.
     in_features: int
+    has_bias: bool = False
 
     @property
     def out_features(self) -> int:
@@ -58,9 +59,15 @@ def shape_objection(engine: Engine, convention: Convention, shape: LinearShape) 
 
 
 def linear_objection(engine: Engine, convention: Convention, shape: LinearShape) -> str | None:
-    is_compared = engine.generation and not linear_service(engine, convention).is_converted
-    slower = why_linear_is_slower(engine.settings.engine, convention.format) if is_compared else None
-    return engine.slower(slower) or shape_objection(engine, convention, shape)
+    slower = why_linear_is_slower(
+        engine.settings.engine,
+        engine.generation,
+        convention.format,
+        has_bias=shape.has_bias,
+        prefers_latency=engine.prefers_latency,
+    )
+    is_compared = not linear_service(engine, convention).is_converted
+    return engine.slower(slower if is_compared else None) or shape_objection(engine, convention, shape)
 
 
 class PackedLinear:

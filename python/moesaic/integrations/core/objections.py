@@ -16,6 +16,7 @@ PROJECTIONS = {
 }
 NOT_A_PROJECTION = "not an attention or MLP projection, or the model reads its weights itself"
 _ENCODERS = ("visual", "vision", "audio", "encoder", "projector")
+_AMPERE, _HOPPER = 8, 9  # Generations. Ada is of Ampere's.
 
 
 def is_projection(name: str) -> bool:
@@ -40,8 +41,22 @@ def why_gpu_is_slower(engine: str, generation: int) -> str | None:
     return None
 
 
-def why_linear_is_slower(engine: str, format: str) -> str | None:
-    """On a GPU. The figures behind it are in docs/performance.md."""
-    if format.startswith("fp8"):
+def why_experts_are_slower(engine: str, generation: int, format: str) -> str | None:
+    if generation == _AMPERE and format in PLAIN_FORMATS.values():
+        return f"on this GPU we expect no gain over {engine}'s kernels for 16-bit experts"
+    return None
+
+
+def why_linear_is_slower(
+    engine: str, generation: int, format: str, *, has_bias: bool, prefers_latency: bool = False
+) -> str | None:
+    """Only Hopper has been measured, and the figures are in docs/performance.md."""
+    if not generation:
+        return None
+    if format in PLAIN_FORMATS.values():
+        if generation != _HOPPER:
+            return f"on this GPU we expect no gain over {engine}'s 16-bit linear kernels"
+        return f"{engine}'s 16-bit linear kernels also add the bias" if has_bias else None
+    if format.startswith("fp8") and not (prefers_latency and (generation, format) == (_HOPPER, "fp8_block")):
         return f"{engine}'s FP8 linear kernels are faster in all but the smallest batches"
-    return f"{engine}'s 16-bit linear kernels are faster" if format in PLAIN_FORMATS.values() else None
+    return None

@@ -47,6 +47,10 @@ class VllmEngine(Engine):
     def is_batch_invariant(self) -> bool:
         return bool(vllm.envs.VLLM_BATCH_INVARIANT)
 
+    @property
+    def prefers_latency(self) -> bool:
+        return bool(self.config.performance_mode == "interactivity")
+
     def own_objection(self, kind: str) -> str | None:
         return self._option_objection(kind) or self._model_objection(kind)
 

@@ -116,7 +116,8 @@ class _Judge:
 
     def _experts_objection(self, config: ExpertsConfig, format: str, source_name: str) -> str | None:
         is_gpt_oss = config.has_biases and config.activation.kind == "swiglu_oai"
-        if objection := layout_objection(source_name, config.has_biases, is_gpt_oss):
+        slower = objections.why_experts_are_slower(ENGINE, self._generation, format)
+        if objection := layout_objection(source_name, config.has_biases, is_gpt_oss) or slower:
             return objection
         try:
             check_runnable(config, format, None, self._gpu)
@@ -125,7 +126,8 @@ class _Judge:
         return objections.cut_objection(format, config.intermediate)
 
     def _linear_objection(self, stored: StoredModule, format: str) -> str | None:
-        if self._generation and (slower := objections.why_linear_is_slower(ENGINE, format)):
+        has_bias = stored.bias is not None
+        if slower := objections.why_linear_is_slower(ENGINE, self._generation, format, has_bias=has_bias):
             return slower
         out_features, in_features = stored.weights.shape
         return self._supports(

@@ -37,8 +37,12 @@ def objection(engine: VllmEngine, layer: Any, source: Any) -> str | None:
     """To a layer that `source` would load."""
     if (convention := linear_convention(source, layer, engine.model_config.hf_config)) is None:
         return f"we lack the format that {source_name(source, layer)} loads here"
-    if convention.is_plain and engine.is_batch_invariant and not engine.settings.dense_format:
-        return "under VLLM_BATCH_INVARIANT, vLLM has its own kernel for 16-bit layers"
+    if convention.is_plain and not engine.settings.dense_format:
+        if engine.is_batch_invariant:
+            return "under VLLM_BATCH_INVARIANT, vLLM has its own kernel for 16-bit layers"
+        may_fuse = engine.generation and engine.config.parallel_config.tensor_parallel_size > 1
+        if may_fuse and (reason := engine.slower("vLLM can fuse 16-bit products with the ranks' exchanges")):
+            return reason
     return linear_objection(engine, convention, shape_of(layer))
 
 
@@ -54,9 +58,8 @@ def new_method(
 
 
 def shape_of(layer: Any) -> LinearShape:
-    return LinearShape(
-        layer.output_partition_sizes, getattr(layer, "input_size_per_partition", layer.input_size)
-    )
+    in_features = getattr(layer, "input_size_per_partition", layer.input_size)
+    return LinearShape(layer.output_partition_sizes, in_features, layer.has_bias)
 
 
 @register_weight_loader_v2_supported_method
@@ -101,7 +104,7 @@ class MoesaicPlainLinearMethod(UnquantizedLinearMethod):
             self._linear = None  # Its rows are not aligned, and a copy would double its bytes.
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        if bias is not None or self._linear is None or self._linear.weight is not layer.weight:
+        if self._linear is None or self._linear.weight is not layer.weight:
             return torch.nn.functional.linear(x, layer.weight, bias)
         y: torch.Tensor = self._linear(x)
-        return y
+        return y if bias is None else y + bias
