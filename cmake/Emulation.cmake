@@ -6,6 +6,7 @@
 
 set(cards_80 a100 a10 rtx-3090)
 set(cards_89 l4 l40s rtx-4090)
+set(cards_100f b200 b300)
 set(cards_120f rtx-5080 rtx-5090 rtx-pro-6000 dgx-spark)
 
 set(MOESAIC_EMULATED_GPU "")

@@ -3,6 +3,8 @@
 A main loop is the loop over a tile's stages, at one width of tile. Its instructions for each MMA are
 those of the loop over a stage's atoms, inside it. On Hopper a spill is marked and no fault, since there the
 benchmark shows what it costs. On other chips it is a fault, but for the kernels in KNOWN_SPILLS.
+
+Under tcgen05 each role has main loops of its own, and tensor memory must be freed on every way out.
 """
 
 import os
@@ -29,10 +31,20 @@ NATIVE = {
 # SM89 has code of its own for these packings alone, and it must use the FP8 tensor cores.
 WITH_FP8_INPUTS = ("Fp8ForFp8", "Mxfp4AsFp8", "Mxfp4AsFp8ByRow", "Int4AsFp8")
 ADA_MMA = "QMMA.16832.F32.E4M3.E4M3"
+# Under tcgen05, a packing's MMA and where its weights come from. All others are decoded to tensor memory.
+TCGEN05 = {
+    "Bf16": "UTCHMMA gdesc",
+    "Fp16": "UTCHMMA gdesc",
+    "Fp8ForFp8": "UTCQMMA gdesc",
+    "Nvfp4ForFp4": "UTCOMMA.4X tmem",
+    "Mxfp4ForFp4": "UTCOMMA tmem",
+    "Mxfp4ForFp8": "UTCQMMA tmem",
+    "Mxfp8ForFp8": "UTCQMMA tmem",
+}
 CONVERSIONS = ("F2F", "F2I", "I2F", "HADD2.F32", "HMUL2", "HFMA2.BF16")
 
 _OUTLINED = re.compile(r"\$_ZN7moesaic3gpu5layer\w+\$(_Z\w+)")
-_INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+ )?([\w.]+)([^;]*);", re.MULTILINE)
+_INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+ )?([\w.]+)([^;]*);", re.MULTILINE)
 
 # These are still to be cured. They reload a few registers for each stage, and on sm_100f the widest loops of
 # Bf16, Fp16 and Int4AsFp8 also do for each atom.
@@ -44,6 +56,7 @@ KNOWN_SPILLS = {
 
 class Instruction(NamedTuple):
     address: int
+    predicate: str
     opcode: str
     operands: str
 
@@ -82,13 +95,16 @@ def opcodes(code: Code, prefixes: str | tuple[str, ...]) -> list[str]:
     return sorted({instruction.opcode for instruction in code if instruction.opcode.startswith(prefixes)})
 
 
-def main_loops(code: Code) -> list[MainLoop]:
+def loops_of(code: Code) -> list[range]:
     """A loop is a branch backwards. Waits spin out of line, and their way back only makes longer ones."""
     index_of = {instruction.address: idx for idx, instruction in enumerate(code)}
     branches = [(idx, one) for idx, one in enumerate(code) if one.opcode.startswith("BRA")]
     spans = (range(index_of[int(one.operands.split()[-1], 16)], idx + 1) for idx, one in branches)
-    loops = sorted(filter(None, spans), key=len)
+    return sorted(filter(None, spans), key=len)
 
+
+def main_loops(code: Code) -> list[MainLoop]:
+    loops = loops_of(code)
     found: dict[range, MainLoop] = {}
     for idx in (idx for idx, instruction in enumerate(code) if instruction.is_mma):
         inner = next(loop for loop in loops if idx in loop)
@@ -99,6 +115,54 @@ def main_loops(code: Code) -> list[MainLoop]:
             outer = next(body for body in bodies if opcodes(body, ("SYNCS.PHASECHK", "ATOMS.ARRIVE")))
             found[inner] = MainLoop(outer, code[inner.start : inner.stop])
     return sorted(found.values(), key=lambda loop: loop.num_mmas)
+
+
+def tcgen05_loops(code: Code) -> list[MainLoop]:
+    """Those that issue, feed or drain. A loop over tasks reads a byte, their kind, and an epilogue stores."""
+    bodies = {loop: code[loop.start : loop.stop] for loop in loops_of(code)}
+    within_a_tile = [loop for loop, body in bodies.items() if not opcodes(body, ("LDS.U8", "STG"))]
+    found: dict[range, MainLoop] = {}
+    for idx, one in enumerate(code):
+        is_tcgen05 = one.opcode.startswith(("UTCHMMA", "UTCQMMA", "UTCOMMA", "STTM", "LDTM"))
+        if is_tcgen05 and (around := [loop for loop in within_a_tile if idx in loop]):
+            found[around[-1]] = MainLoop(bodies[around[-1]], bodies[around[0]])
+    return sorted(found.values(), key=lambda loop: loop.num_mmas)
+
+
+def may_keep_tensor_memory(code: Code) -> bool:
+    """Whether any path leads from its allocation to an exit, or to an unknown place, without freeing it."""
+    index_of = {one.address: idx for idx, one in enumerate(code)}
+    pending = [idx for idx, one in enumerate(code) if one.opcode.startswith("UTCATOMSWS.FIND_AND_SET")]
+    seen = set()
+    while pending:
+        if (idx := pending.pop()) in seen:
+            continue
+        seen.add(idx)
+        one = code[idx]
+        if one.opcode.startswith(("EXIT", "BRX", "JM")):
+            return True
+        is_final = one.opcode == "UTCATOMSWS.AND"
+        if one.opcode.startswith(("BRA", "CALL.REL")):
+            target = index_of[int(one.operands.split()[-1], 16)]
+            if one.opcode.startswith("BRA"):
+                pending.append(target)
+                is_final = "," not in one.operands and one.opcode != "BRA.U.ANY"
+            else:
+                is_final = code[target].opcode == "BPT.TRAP"  # ptxas's own checks of the instructions.
+        if one.predicate or not is_final:
+            pending.append(idx + 1)
+    return False
+
+
+def tcgen05_faults(kernel: Kernel, loops: list[MainLoop]) -> Iterator[str]:
+    mmas = (one for loop in loops for one in loop.over_stages if one.is_mma)
+    used = {f"{one.opcode} {one.operands.partition('[')[0].strip()}" for one in mmas}
+    if used != {wanted := TCGEN05.get(kernel.packing, "UTCHMMA tmem")}:
+        yield f"its MMAs are {sorted(used)}, and not {wanted}"
+    if not opcodes(kernel.code, "UTCATOMSWS.FIND_AND_SET"):
+        yield "it allocates no tensor memory"
+    if may_keep_tensor_memory(kernel.code):
+        yield "it may exit without freeing tensor memory"
 
 
 def faults_of(kernel: Kernel, loops: list[MainLoop], architecture: str) -> Iterator[str]:
@@ -116,6 +180,8 @@ def faults_of(kernel: Kernel, loops: list[MainLoop], architecture: str) -> Itera
     used = {one.opcode for loop in loops for one in loop.over_atoms if one.is_mma}
     if architecture == "sm_89" and used != {ADA_MMA}:
         yield f"its MMAs are {sorted(used)}, and not {ADA_MMA}"
+    if kernel.engine == "Tcgen05":
+        yield from tcgen05_faults(kernel, loops)
     if kernel.engine != "BlockScaled":
         return
     mma, rounding = NATIVE[kernel.packing]
@@ -163,8 +229,12 @@ def check(library: Path, architecture: str) -> tuple[list[str], list[str]]:
     listing = cuobjdump("--dump-sass", "--gpu-architecture", architecture, library)
     kernels = sorted(layer_kernels(listing))
     for kernel in kernels:
-        label, loops = f"{architecture} {kernel.engine} {kernel.packing}", main_loops(kernel.code)
-        rates = (f"{len(loop.over_atoms) / loop.num_mmas:.1f}{'*' if loop.spills else ''}" for loop in loops)
+        label = f"{architecture} {kernel.engine} {kernel.packing}"
+        loops = (tcgen05_loops if kernel.engine == "Tcgen05" else main_loops)(kernel.code)
+        rates = (
+            f"{len(loop.over_atoms) / max(loop.num_mmas, 1):.1f}{'*' if loop.spills else ''}"
+            for loop in loops
+        )
         lines.append(f"{label:34}{' '.join(rates)}")
         faults += [f"{label}: {fault}" for fault in faults_of(kernel, loops, architecture)]
 
@@ -178,6 +248,8 @@ def check(library: Path, architecture: str) -> tuple[list[str], list[str]]:
     wanted |= {("Wgmma", packing) for packing in packing_names() if architecture == "sm_90a"}
     wanted |= {("Wide", "Fp8ForFp8")} if architecture == "sm_90a" else set()
     wanted |= {("BlockScaled", packing) for packing in NATIVE if architecture == "sm_120f"}
+    served = (packing for packing in packing_names() if "AsFp8" not in packing)
+    wanted |= {("Tcgen05", packing) for packing in served if architecture == "sm_100f"}
     missing = wanted - {(kernel.engine, kernel.packing) for kernel in kernels}
     return lines, faults + [
         f"{architecture} {engine} {packing}: there is no code" for engine, packing in sorted(missing)

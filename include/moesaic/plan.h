@@ -13,7 +13,7 @@
 #pragma GCC visibility push(default)
 namespace moesaic {
 
-enum class Engine : uint8_t { kCpu, kMma, kWgmma, kBlockScaled, kWgmmaWide };
+enum class Engine : uint8_t { kCpu, kMma, kWgmma, kBlockScaled, kWgmmaWide, kTcgen05 };
 
 // What an expert layer computes.
 struct MoeConfig {

@@ -14,7 +14,7 @@ namespace moesaic {
 
 void BoundLayer::prepare_gpu() {
   if constexpr (build::kWithCuda) {
-    static EngineTrust trust(gpu::answer, std::cerr);
+    static EngineTrust trust(gpu::answer, gpu::answer_by_tcgen05, std::cerr);
     options_.engine =
         trust.engine_for(spec_.layout.atom.packing, options_.engine, device_spec_, device_.index);
     gpu::prepare_layer(spec_, device_spec_, device_.index);

@@ -31,7 +31,7 @@ constexpr auto names_of(ActivationKind /*type*/) {
       {"swiglu", "swiglu_oai", "swiglu_step", "geglu", "geglu_tanh", "relu2"});
 }
 constexpr auto names_of(Engine /*type*/) {
-  return std::to_array<std::string_view>({"cpu", "mma", "wgmma", "block_scaled", "wgmma_wide"});
+  return std::to_array<std::string_view>({"cpu", "mma", "wgmma", "block_scaled", "wgmma_wide", "tcgen05"});
 }
 
 template <class Enum>

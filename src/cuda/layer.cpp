@@ -23,6 +23,7 @@ const void* layer_kernel(Packing packing, Engine engine) {
     case Engine::kWgmma: return wgmma_kernel(packing);
     case Engine::kWgmmaWide: return wgmma_wide_kernel();
     case Engine::kBlockScaled: return block_scaled_kernel(packing);
+    case Engine::kTcgen05: return tcgen05_kernel(packing);
   }
   return nullptr;
 }

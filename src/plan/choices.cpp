@@ -1,5 +1,5 @@
 // The thresholds here were measured on an H100 or an H200, on the benchmark's shapes. The rules for
-// block_scaled follow from sizes alone: no SM120 has timed them.
+// block_scaled and tcgen05 follow from sizes alone: no Blackwell has timed them.
 #include "plan/choices.h"
 
 #include <algorithm>
@@ -20,6 +20,15 @@ constexpr int kNarrowTokens = 2 * kOctetTokens;
 // Whether narrow tiles of at most two strips cover a linear layer in one wave.
 bool has_few_strips(const ExpertLayout& layout, int64_t num_tokens, int num_blocks) {
   return ceil_div(num_tokens, kNarrowTokens) * layout.fc1.num_strips <= 2 * num_blocks;
+}
+
+// A small batch with 16-bit inputs is bound by memory or by decoding under either engine, and mma has the
+// finer tiles. Rounded inputs would have mma decode weights that tcgen05 takes as they are.
+bool gains_from_tcgen05(const ExpertLayout& layout, Batch batch) {
+  if (takes_rounded_inputs(layout.atom.packing)) return true;
+  if (layout.is_linear()) return batch.num_tokens > 3 * kNarrowTokens;
+  return batch.num_tokens > kNarrowTokens &&
+         batch.num_tokens * batch.top_k > int64_t{kNarrowTokens} * layout.num_experts;
 }
 
 // The most that a launch reads.
@@ -64,6 +73,9 @@ Engine choose_engine(const ExpertLayout& layout, Batch batch, const DeviceSpec& 
   const Packing packing = layout.atom.packing;
   if (has_engine(gpu.architecture, Engine::kBlockScaled) && has_engine(packing, Engine::kBlockScaled))
     return Engine::kBlockScaled;
+  if (has_engine(gpu.architecture, Engine::kTcgen05) && has_engine(packing, Engine::kTcgen05) &&
+      gains_from_tcgen05(layout, batch))
+    return Engine::kTcgen05;
   if (!has_engine(gpu.architecture, Engine::kWgmma)) return Engine::kMma;
   const bool is_fp8 = traits_of(packing).operand == Operand::kE4m3,
              may_be_wide = has_engine(packing, Engine::kWgmmaWide);
@@ -129,7 +141,9 @@ bool chooses_to_round_in_epilogue(const Work& work, const LaunchPlan& plan) {
 
 // A bulk copy has a fixed cost, which a stage of few tokens does not repay.
 bool chooses_to_copy_in_bulk(const Work& work, const LaunchPlan& plan) {
-  return plan.engine == Engine::kWgmma && work.typical_rows(plan.row_tile_tokens) >= 48;
+  const bool can_copy = plan.engine == Engine::kWgmma ||
+                        (plan.engine == Engine::kTcgen05 && token_bytes(work.rules.operand) == kLineBytes);
+  return can_copy && work.typical_rows(plan.row_tile_tokens) >= 48;
 }
 
 // Each addition rounds to 16 bits, so the error grows with top-k. What is saved is the sum's pass over
@@ -212,7 +226,8 @@ int choose_num_stages(const Work& work, const LaunchPlan& plan, int most_rows, i
   const int num_rows = plan.deals_tasks ? most_rows : work.typical_rows(plan.row_tile_tokens);
   const bool holds_two =
       2 * bytes_of(rules, {plan.fc2_tile_strips, num_rows, 1}) <= stage_bytes_for(kNumLarge, ring_bytes);
-  if (work.spec.layout.fc1.num_atoms == 1) return kMaxStages;
+  // A stage costs tcgen05 only one warp's wait.
+  if (work.spec.layout.fc1.num_atoms == 1 || plan.engine == Engine::kTcgen05) return kMaxStages;
   if (rules.has_tokens_as_rows) return kNumLarge;
   if (rules.warp_strips > 1) return choose_paired_stages(work, plan, ring_bytes);
   if (!rules.splits_k && decodes_to_fp8(rules.packing) && plan.rounds_in_tiles) return kNumHuge;

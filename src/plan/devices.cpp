@@ -33,6 +33,7 @@ constexpr std::array kNamedGpus{
     NamedGpu{"h100", 90, 132, kDataCentreSharedBytes},  // The SXM board.
     NamedGpu{"h200", 90, 132, kDataCentreSharedBytes},
     NamedGpu{"b200", 100, 148, kDataCentreSharedBytes},
+    NamedGpu{"b300", 103, 148, kDataCentreSharedBytes},
     NamedGpu{"rtx-pro-6000", 120, 188, kDesktopSharedBytes},
     NamedGpu{"rtx-5090", 120, 170, kDesktopSharedBytes},
     NamedGpu{"rtx-5080", 120, 84, kDesktopSharedBytes},

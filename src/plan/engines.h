@@ -10,6 +10,7 @@
 #include "format/packings.h"
 #include "moesaic/plan.h"
 #include "plan/devices.h"
+#include "plan/tensor_memory.h"
 
 namespace moesaic {
 
@@ -18,15 +19,20 @@ namespace moesaic {
 struct BlockShape {
   int math_warps, token_warps;
   int math_registers, other_registers;
+  int own_warps =
+      0;  // Last come any that the engine runs itself, with a state of this size in shared memory.
+  int own_bytes = 0;
 
   [[nodiscard]] constexpr int scheduler_warp() const { return math_warps; }
   [[nodiscard]] constexpr int publisher_warp() const { return math_warps + 1; }
   [[nodiscard]] constexpr int first_token_warp() const { return math_warps + 2; }
-  [[nodiscard]] constexpr int num_warps() const { return first_token_warp() + token_warps; }
+  [[nodiscard]] constexpr int first_own_warp() const { return first_token_warp() + token_warps; }
+  [[nodiscard]] constexpr int num_warps() const { return first_own_warp() + own_warps; }
 
   [[nodiscard]] constexpr bool moves_registers() const { return math_registers != other_registers; }
   [[nodiscard]] constexpr int math_threads() const { return math_warps * kWarpLanes; }
   [[nodiscard]] constexpr int token_threads() const { return token_warps * kWarpLanes; }
+  [[nodiscard]] constexpr int own_threads() const { return own_warps * kWarpLanes; }
   [[nodiscard]] constexpr int num_threads() const { return num_warps() * kWarpLanes; }
 };
 
@@ -48,6 +54,14 @@ constexpr int kWarpgroupTokens = 64;
 constexpr BlockShape kEvenBlock{
     .math_warps = 8, .token_warps = 2, .math_registers = 168, .other_registers = 168};
 
+// A math warp for each strip, and a warp for each quarter of tensor memory. All start with 80 registers.
+constexpr BlockShape kTensorBlock{.math_warps = kMaxTileStrips,
+                                  .token_warps = 2,
+                                  .math_registers = 88,
+                                  .other_registers = 64,
+                                  .own_warps = tcgen05::kQuarters,
+                                  .own_bytes = 272};
+
 // Under wgmma, warpgroups may share the K of a tile that has no more tokens than this.
 constexpr int kMaxWarpgroupSplitTokens = 64;
 
@@ -63,6 +77,7 @@ constexpr std::array kEngines{
     EngineSpec{Engine::kWgmma, 90, 90, "SM90 has", kStripBlock},
     EngineSpec{Engine::kWgmmaWide, 90, 90, "SM90 has", kWideBlock},
     EngineSpec{Engine::kBlockScaled, 120, 121, "SM120 and SM121 have", kStripBlock},
+    EngineSpec{Engine::kTcgen05, 100, 103, "SM100 and SM103 have", kTensorBlock},
 };
 
 // Of any engine but the CPU's.
@@ -92,6 +107,7 @@ constexpr bool has_engine(Packing packing, Engine engine) {
     case Engine::kWgmma: return true;
     case Engine::kWgmmaWide: return packing == Packing::kFp8ForFp8;
     case Engine::kBlockScaled: return is_block_scaled(packing) || packing == Packing::kFp8ForFp8;
+    case Engine::kTcgen05: return !decodes_to_fp8(packing);
   }
   __builtin_unreachable();
 }
@@ -111,7 +127,10 @@ struct TileRules {
   bool splits_k_by_warpgroups = false;  // Only where the plan asks.
   // Tokens are the MMA's rows, 64 at a time. A tile then has a power of two of strips, some perhaps empty.
   bool has_tokens_as_rows = false;
-  bool may_round_in_epilogue = false;  // FC1's results, for FC2.
+  bool may_round_in_epilogue = false;      // FC1's results, for FC2.
+  bool has_weights_by_descriptor = false;  // A stage then has all the strips of an atom together.
+  int read_strips =
+      0;  // If not zero, an MMA reads this many strips, and a warp whole lines of scales, regardless.
 
   [[nodiscard]] constexpr bool may_split_k() const { return splits_k || splits_k_by_warpgroups; }
   [[nodiscard]] constexpr int max_tokens() const { return (splits_tokens ? 2 : 1) * warp_tokens; }
@@ -155,12 +174,19 @@ constexpr TileRules tile_rules(Engine engine, Packing packing, int architecture)
     case Engine::kWgmmaWide:
       rules.warp_tokens = kFullTileTokens;
       rules.strip_multiple = 2, rules.min_token_rows = kOctetTokens;
-      rules.has_tokens_as_rows = rules.may_round_in_epilogue = true;
+      rules.has_tokens_as_rows = rules.may_round_in_epilogue = rules.has_weights_by_descriptor = true;
       break;
     case Engine::kBlockScaled:
       rules.operand = traits.block_scaled_operand.value_or(traits.operand);
       rules.warp_tokens = traits.has_atom_scales ? 64 : kFullTileTokens;
       rules.splits_k = rules.splits_tokens = true;
+      break;
+    case Engine::kTcgen05:
+      rules.operand = traits.block_scaled_operand.value_or(traits.operand);
+      rules.warp_tokens = tcgen05::column_plan(packing).max_tokens;
+      rules.strip_multiple = kWarpgroupStrips, rules.min_token_rows = kOctetTokens;
+      rules.has_weights_by_descriptor = tcgen05::form_of(packing).source == tcgen05::Source::kSharedMemory;
+      rules.read_strips = rules.has_weights_by_descriptor ? tcgen05::kMmaStrips : 0;
       break;
   }
   return rules;

@@ -17,6 +17,8 @@ namespace {
 // On Hopper, mma and wgmma give the same sums of 16-bit operands, but mma only emulates FP8 ones. wgmma_wide
 // gives wgmma's, and adds a bias with one more rounding.
 Engine invariant_engine(const ExpertLayout& layout, Engine wanted, const DeviceSpec& gpu) {
+  if (has_engine(gpu.architecture, Engine::kTcgen05) && has_engine(layout.atom.packing, Engine::kTcgen05))
+    return Engine::kTcgen05;
   if (!has_engine(gpu.architecture, Engine::kWgmma)) return choose_engine(layout, {1, 1}, gpu);
   const bool has_biases = layout.fc1.biases_offset != 0 || layout.fc2.biases_offset != 0;
   const bool is_alike =
@@ -134,10 +136,11 @@ void plan_ring(const Work& work, const PlanHints& hints, int ring_bytes, LaunchP
 }
 
 WeightBox box_for(const TileRules& rules, TileSize tile, const LaunchPlan& plan) {
-  if (rules.has_tokens_as_rows) return {tile.num_strips, 1};
+  if (rules.has_weights_by_descriptor && !is_row_major(rules.packing)) return {tile.num_strips, 1};
+  // A box starts on a line, and comes after the tokens.
   if (is_before_hopper(plan.architecture) || is_row_major(rules.packing) ||
-      token_bytes(rules.operand) != kLineBytes || 2 * tile.num_strips <= kMaxTileStrips ||
-      tile.num_atoms == 0)
+      rules.min_token_rows * token_bytes(rules.operand) % kLineBytes != 0 ||
+      2 * tile.num_strips <= kMaxTileStrips || tile.num_atoms == 0)
     return {};
   const int atoms = stage_shape(rules, tile, plan.stage_bytes, rules.splits_k && plan.warps_share_k).atoms;
   return atoms < tile.num_atoms && atoms * rules.atom_bytes <= kMaxBoxStripBytes

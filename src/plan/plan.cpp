@@ -188,9 +188,10 @@ Reason why_not_served(Format format, InputFormat input_format, const PlanOptions
   if (!options.engine || has_engine(packing_for(format, input_format), *options.engine)) return std::nullopt;
   return message("engine is '", *options.engine, "', which has no instruction for ", format,
                  " weights with input_format ", input_format, ". It takes ",
-                 options.engine == Engine::kBlockScaled
-                     ? "nvfp4 with nvfp4, mxfp4 with mxfp4 or mxfp8, mxfp8 with mxfp8, and "
-                     : "",
+                 options.engine == Engine::kTcgen05 ? "all weights with 16-bit inputs, " : "",
+                 options.engine == Engine::kWgmmaWide
+                     ? ""
+                     : "nvfp4 with nvfp4, mxfp4 with mxfp4 or mxfp8, mxfp8 with mxfp8, and ",
                  "FP8 with FP8. Use 'mma', or leave it unset.");
 }
 

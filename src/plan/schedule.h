@@ -237,7 +237,7 @@ class Schedule {
             : TileSize{task.span.count, rows_of(expert, expert.row_tiles.first).count, task.atoms.count};
     task.stage = stage_shape(kRules, size, plan_.stage_bytes, plan_.warps_share_k);
     const WeightBox box = plan_.weight_boxes[is_fc1 ? 0 : 1];
-    if (!kRules.has_tokens_as_rows && size.num_strips == box.strips)
+    if (!kRules.has_weights_by_descriptor && size.num_strips == box.strips)
       task.stage.atoms = std::min(task.stage.atoms, box.atoms);
     return task;
   }

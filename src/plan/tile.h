@@ -20,7 +20,7 @@ constexpr int scale_slot(Operand operand, int row) {
 // A stage holds `atoms` atoms' worth of K. Narrow tiles get more of K, so every stage is about as full.
 //
 //   tokens        [atom][row][token_bytes()], swizzled
-//   weights       [strip][atom], or [atom][strip] if they are row-major or the MMA's columns
+//   weights       [strip][atom], or [atom][strip] if they are row-major or named by a descriptor
 //   atom scales   [atom][strip]
 //   token scales  [atom][scale_slot()]
 struct StageShape {
@@ -46,8 +46,13 @@ struct StageShape {
     return atom_scales_offset(rules) +
            (has_atom_scales(rules.packing) ? atoms * strips * int{sizeof(AtomScales)} : 0);
   }
+  // At the end, so that what is read beyond a ragged tile lies within its stage.
+  [[nodiscard]] constexpr int slack_bytes(const TileRules& rules) const {
+    if (rules.read_strips == 0) return 0;
+    return (round_up(strips, rules.read_strips) - strips) * rules.atom_bytes + kLineBytes;
+  }
   [[nodiscard]] constexpr int bytes(const TileRules& rules) const {
-    return token_scales_offset(rules) + atoms * scale_atom_bytes(rules.operand);
+    return token_scales_offset(rules) + atoms * scale_atom_bytes(rules.operand) + slack_bytes(rules);
   }
 };
 
@@ -80,7 +85,8 @@ constexpr StageShape stage_shape(const TileRules& rules, TileSize tile, int stag
   const int token_rows = token_rows_for(rules, tile.num_tokens);
   const StageShape one_atom{.strips = tile.num_strips, .token_rows = token_rows, .atoms = 1, .k_split = 1};
   if (rules.has_tokens_as_rows && tile.num_strips == kMaxTileStrips) return one_atom;
-  const int most = std::min(quotient(stage_bytes, one_atom.bytes(rules)), tile.num_atoms);
+  const int slack = one_atom.slack_bytes(rules);
+  const int most = std::min(quotient(stage_bytes - slack, one_atom.bytes(rules) - slack), tile.num_atoms);
   // Parts of K must be added up afterwards, which takes longer the more tokens there are.
   const bool splits_tokens =
       rules.splits_tokens && 2 * tile.num_strips <= rules.math_warps && 2 * token_rows > rules.warp_tokens;

@@ -5,6 +5,7 @@ file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(moesaic_tests ${test_sources})
 moesaic_configure_target(moesaic_tests)
 target_compile_definitions(moesaic_tests PRIVATE MOESAIC_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
+target_compile_definitions(moesaic_tests PRIVATE $<$<BOOL:${MOESAIC_WITH_CUDA}>:MOESAIC_HAS_CUTE>)
 target_link_libraries(moesaic_tests PRIVATE moesaic GTest::gmock GTest::gtest_main)
 gtest_discover_tests(moesaic_tests DISCOVERY_MODE PRE_TEST)
 

@@ -22,7 +22,7 @@ constexpr int64_t kMostTokens = (int64_t{1} << 31) - 1;
 std::vector<DeviceSpec> all_devices() {
   std::vector devices{describe(Device{})};
   for (const char* name :
-       {"a100", "rtx-3090", "l4", "h100", "h200", "b200", "rtx-pro-6000", "rtx-5090", "dgx-spark"}) {
+       {"a100", "rtx-3090", "l4", "h100", "h200", "b200", "b300", "rtx-pro-6000", "rtx-5090", "dgx-spark"}) {
     devices.push_back(describe(name));
   }
   return devices;
@@ -79,7 +79,8 @@ TEST(Plan, AnEngineIsUsedWhereItExistsAndRefusedElsewhere) {
     for (const auto& [engine, exists] : {std::pair{Engine::kCpu, !is_gpu},
                                          {Engine::kMma, is_gpu},
                                          {Engine::kWgmma, device.architecture == 90},
-                                         {Engine::kBlockScaled, device.architecture >= 120}}) {
+                                         {Engine::kBlockScaled, device.architecture >= 120},
+                                         {Engine::kTcgen05, device.architecture / 10 == 10}}) {
       if (exists) {
         EXPECT_EQ(plan(config, kBatch, device, {.engine = engine}).engine, engine);
       } else {

@@ -118,6 +118,7 @@ class RealModelsOnSm120 : public RealModels {};
 const auto kSm120Cards = testing::Values("rtx-pro-6000", "rtx-5090", "dgx-spark");
 INSTANTIATE_TEST_SUITE_P(Sm80, RealModels,
                          testing::Values("a100", "a10", "rtx-3090", "l4", "l40s", "rtx-4090"));
+INSTANTIATE_TEST_SUITE_P(Sm100, RealModels, testing::Values("b200", "b300"));
 INSTANTIATE_TEST_SUITE_P(Sm120, RealModels, kSm120Cards);
 INSTANTIATE_TEST_SUITE_P(Sm120, RealModelsOnSm120, kSm120Cards);
 

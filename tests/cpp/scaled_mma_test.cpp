@@ -169,7 +169,7 @@ class Trust : public testing::Test {
                        ++num_tests_;
                        return device_idx == 0 ? known_answers() : questions;
                      },
-                     warnings_};
+                     nullptr, warnings_};
 };
 
 TEST_F(Trust, AGoodCardIsTestedOnceAndKeepsItsEngine) {

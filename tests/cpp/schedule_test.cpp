@@ -34,6 +34,9 @@ constexpr std::array kKernels{Kernel{Engine::kMma, Packing::kNvfp4ForFp4, 90},
                               Kernel{Engine::kWgmma, Packing::kNvfp4, 90},
                               Kernel{Engine::kWgmma, Packing::kFp8ForFp8, 90},
                               Kernel{Engine::kWgmmaWide, Packing::kFp8ForFp8, 90},
+                              Kernel{Engine::kTcgen05, Packing::kNvfp4ForFp4, 100},
+                              Kernel{Engine::kTcgen05, Packing::kFp8ForFp8, 100},
+                              Kernel{Engine::kTcgen05, Packing::kBf16, 100},
                               Kernel{Engine::kBlockScaled, Packing::kNvfp4ForFp4, 120},
                               Kernel{Engine::kBlockScaled, Packing::kFp8ForFp8, 120}};
 
@@ -121,10 +124,11 @@ Chunk random_chunk(unsigned seed) {
 
   const Batch batch{.num_tokens = small_or_up_to(toss() ? 200 : 3000),
                     .top_k = is_linear ? 1 : small_or_up_to(kMaxTopK)};
-  const DeviceSpec gpu = describe(architecture == 90  ? "h100"
-                                  : architecture < 90 ? (toss() ? "a100" : "l4")
-                                  : toss()            ? "rtx-pro-6000"
-                                                      : "dgx-spark");
+  const DeviceSpec gpu = describe(architecture == 90    ? "h100"
+                                  : architecture == 100 ? "b200"
+                                  : architecture < 90   ? (toss() ? "a100" : "l4")
+                                  : toss()              ? "rtx-pro-6000"
+                                                        : "dgx-spark");
   PlanOptions options{.engine = engine, .max_sms = small_or_up_to(gpu.num_sms), .deterministic = toss()};
   if (toss()) options.hints = {random_hints(batch, random)};
   chunk.plan = plan_launch(chunk.spec, batch, gpu, options, {.has_tokens_in_vectors = toss()});
@@ -144,7 +148,7 @@ Chunk random_chunk(unsigned seed) {
 
 template <class Check>
 void for_random_chunks(Check check) {
-  for (unsigned seed = 0; seed < 2000 && !testing::Test::HasFailure(); ++seed) {
+  for (unsigned seed = 0; seed < 250 * kKernels.size() && !testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     check(random_chunk(seed));
   }
@@ -299,6 +303,11 @@ TEST(Schedule, ATileFitsItsWarpsItsStageAndItsBuffers) {
       ASSERT_LE(task.stage.bytes(rules), chunk.plan.stage_bytes);
       ASSERT_TRUE(!adds_to_row_tile(task.signal) || task.row_tile_idx < num_counters);
       ASSERT_LE(task.span.count, task.stage.strips);
+      // An MMA reads a whole half of the last atom, however few strips it has.
+      const int unused_strips =
+          rules.read_strips > 0 ? round_up(task.stage.strips, rules.read_strips) - task.stage.strips : 0;
+      ASSERT_LE(task.stage.atom_scales_offset(rules) + unused_strips * rules.atom_bytes,
+                chunk.plan.stage_bytes);
       ASSERT_TRUE(rules.splits_k || task.stage.k_split == 1 ||
                   task.stage.token_rows <= kMaxWarpgroupSplitTokens);
       if (chunk.plan.rounds_in_epilogue && task.kind == TaskKind::kFc1) {

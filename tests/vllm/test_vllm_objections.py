@@ -62,7 +62,7 @@ def test_the_choice_on_each_gpu(checkpoint, summaries, pretend_gpu, gpu, family,
     ("gpu", "convention", "reason"),
     [
         ("h100", "fp8:fp8_block", "vLLM's FP8 linear kernels are faster"),
-        ("b200", "modelopt:nvfp4", "vLLM's kernels use this GPU's tcgen05"),
+        ("b200", "modelopt:nvfp4", "our tcgen05 kernels have never been timed"),
     ],
 )
 def test_where_we_are_slower_the_user_decides(checkpoint, pretend_gpu, gpu, convention, reason):

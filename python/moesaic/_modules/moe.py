@@ -71,7 +71,8 @@ class MoE(ExpertsModule):
         expert_map: For each id, its expert here, or -1 for one held elsewhere.
         deterministic: False lets large batches on a GPU add their experts in any order, where that is faster.
         device: Where the layer lives. The default is where the weights are.
-        engine: "mma", "wgmma", "wgmma_wide" or "block_scaled", on a GPU. The default suits each batch.
+        engine: "mma", "wgmma", "wgmma_wide", "block_scaled" or "tcgen05", on a GPU. The default suits each
+            batch.
         max_sms: The most SMs of a GPU that a call may occupy.
         batch_invariant: Whether a token's bits are to depend on nothing else in its batch, nor on its size.
 

@@ -32,4 +32,4 @@ def has_tensor_cores(format: str, input_format: str | None, device: torch.device
         return False
     engine = plan(**problem).engine  # type: ignore[arg-type]
     has_fp8 = engine.startswith("wgmma") or spec_of(device).architecture == _ADA
-    return engine == "block_scaled" or (has_fp8 and str(input_format).startswith("fp8"))
+    return engine in ("block_scaled", "tcgen05") or (has_fp8 and str(input_format).startswith("fp8"))

@@ -98,6 +98,7 @@ __global__ void __launch_bounds__(kShapeOf<Policy>.num_threads(), 1)
     prefetch_early(params.prefetches, kShape.num_threads() - 1 - ptx::thread_idx());
     SharedState<kShape>& shared = start_block<kShape>();
     if (params.is_expert_parallel() && !dispatch<Weights>(params, shared)) return;
+    if constexpr (kShape.own_warps > 0) Policy::template set_up<Weights>(shared);
     const int warp_idx = ptx::warp_idx();
     const bool is_loader = warp_idx >= kShape.math_warps && warp_idx != kShape.publisher_warp();
     if (beside != Beside::kLaunchBefore && (!is_loader || !starts_early(params)))
@@ -116,8 +117,10 @@ __global__ void __launch_bounds__(kShapeOf<Policy>.num_threads(), 1)
         if (params.plan.sorting == Sorting::kInEveryBlock && !params.routes())
           prefetch_first_token(params, shared);
         publish_tasks(params, shared);
-      } else {
+      } else if (kShape.own_warps == 0 || warp_idx < kShape.first_own_warp()) {
         load_tokens<Weights, Policy>(params, shared);
+      } else if constexpr (kShape.own_warps > 0) {
+        Policy::template run_own_warp<Weights>(params, shared);
       }
       if constexpr (ptx::kIsBeforeHopper) ptx::wait_for_copies();  // Their barriers are told by this warp.
     }

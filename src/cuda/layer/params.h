@@ -121,5 +121,6 @@ const void* mma_fp8_kernel(Packing packing);
 const void* wgmma_kernel(Packing packing);
 const void* wgmma_wide_kernel();
 const void* block_scaled_kernel(Packing packing);
+const void* tcgen05_kernel(Packing packing);
 
 }  // namespace moesaic::gpu

@@ -43,7 +43,7 @@ struct TaskSlot {
   std::array<GemmScales, 2> scales;  // Of FC1 and FC2. They come with a tile's first stage.
   ptx::Barrier posted;               // By the scheduler.
   ptx::Barrier ready;                // By a token loader: all that it depends on has finished.
-  ptx::Barrier done;                 // By the math warps and the token loaders.
+  ptx::Barrier done;                 // By the math warps, the token loaders and the engine's own warps.
   ptx::Barrier vacant;               // By the publisher.
 };
 
@@ -79,11 +79,13 @@ struct SharedState {
       std::array<int32_t, kMaxRoutedSlots> slot_experts;
     } routing;
     LogitParts logit_parts;
-    std::array<float4, std::size_t{kMaxTileStrips - 1} * kWarpLanes> split_sums;
+    // An engine with warps of its own never splits K, and its state takes this room.
+    std::array<float4, kShape.own_warps != 0 ? 1 : std::size_t{kMaxTileStrips - 1} * kWarpLanes> split_sums;
     std::array<float2, kShape.math_threads()> maxima;
   };
   alignas(8) std::array<std::array<float, 2 * kStripRows>, kMaxTileStrips> row_terms;  // Scales, then biases.
   std::array<Flag, 2> verdicts;  // Of the barriers with other ranks.
+  alignas(8) std::array<std::byte, kShape.own_bytes> engine_state;
 
   // Between ranks it is never zero, so that every launch has the same kinds of task.
   [[nodiscard]] __device__ int num_tokens(const LayerParams& params) const {
@@ -113,7 +115,7 @@ __device__ SharedState<kShape>& start_block() {
       TaskSlot& slot = shared.slots[idx];
       slot.posted.init(kWarpArrivals);
       slot.ready.init(1);
-      slot.done.init((kShape.math_warps + kShape.token_warps) * kWarpArrivals);
+      slot.done.init((kShape.math_warps + kShape.token_warps + kShape.own_warps) * kWarpArrivals);
       slot.vacant.init(1);
     } else if (idx < kNumTaskSlots + kMaxStages) {
       StageBarriers& stage = shared.stages[idx - kNumTaskSlots];

@@ -17,6 +17,7 @@ class Barrier {
  public:
   __device__ void init(uint32_t num_arrivals) { cuda::ptx::mbarrier_init(&state_, num_arrivals); }
   __device__ void arrive() { cuda::ptx::mbarrier_arrive(&state_); }
+  __device__ void arrive(uint32_t count) { cuda::ptx::mbarrier_arrive(&state_, count); }
   __device__ void arrive_expecting(uint32_t bytes) {
     cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
                                          cuda::ptx::space_shared, &state_, bytes);
@@ -30,6 +31,8 @@ class Barrier {
   __device__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&state_)) : "memory");
   }
+  // Whether that phase has ended. It never sleeps.
+  __device__ bool test(uint32_t parity) { return cuda::ptx::mbarrier_test_wait_parity(&state_, parity); }
   __device__ void wait(uint32_t parity) {
     while (!has_passed(parity)) {
     }
@@ -38,8 +41,7 @@ class Barrier {
  private:
   // From Hopper on, this may sleep until it has.
   __device__ bool has_passed(uint32_t parity) {
-    return kIsBeforeHopper ? cuda::ptx::mbarrier_test_wait_parity(&state_, parity)
-                           : cuda::ptx::mbarrier_try_wait_parity(&state_, parity);
+    return kIsBeforeHopper ? test(parity) : cuda::ptx::mbarrier_try_wait_parity(&state_, parity);
   }
 
   uint64_t state_;
@@ -71,6 +73,18 @@ template <int kId, int kNumThreads>
 struct UnalignedBarrier {
   static __device__ void sync() {
     asm volatile("barrier.sync %0, %1;" ::"n"(kId), "n"(kNumThreads) : "memory");
+  }
+  static __device__ bool all(bool is_true) {
+    uint32_t result = 0;
+    asm volatile(
+        "{ .reg .pred own, all;\n"
+        "  setp.ne.u32 own, %1, 0;\n"
+        "  barrier.red.and.pred all, %2, %3, own;\n"
+        "  selp.u32 %0, 1, 0, all; }"
+        : "=r"(result)
+        : "r"(uint32_t{is_true}), "n"(kId), "n"(kNumThreads)
+        : "memory");
+    return result != 0;
   }
 };
 

@@ -59,7 +59,7 @@ def test_every_engine_of_the_gpu_is_tested_and_timed(moesaic):
     assert status == 0, out
     assert f"cuda:0        {_native.describe(torch.device('cuda', 0))}, SM" in out
     found = sections(out)
-    assert list(found) == ["mma", "wgmma", "wgmma_wide", "block_scaled"]
+    assert list(found) == ["mma", "wgmma", "wgmma_wide", "block_scaled", "tcgen05"]
     assert set(PASSED.findall(found["mma"])) == ALL_PAIRINGS
     for engine, text in found.items():
         timed = "fp8_block:fp8_block" if engine == "wgmma_wide" else "nvfp4:nvfp4"

@@ -31,9 +31,9 @@ on_block_scaled = pytest.mark.parametrize(
 )
 
 
-@pytest.mark.parametrize("gpu", ["rtx-pro-6000", "rtx-5090", "dgx-spark", "b200"])
+@pytest.mark.parametrize("gpu", ["rtx-pro-6000", "rtx-5090", "dgx-spark"])
 @for_pairings(PAIRINGS)
-def test_sm120_takes_it_wherever_it_has_an_instruction_and_sm100_never(gpu, pairing):
+def test_sm120_takes_it_wherever_it_has_an_instruction(gpu, pairing):
     is_served = pairing in KERNELS or (
         pairing.format.startswith("fp8") and pairing.input_format in FP8_INPUTS
     )
@@ -46,7 +46,7 @@ def test_sm120_takes_it_wherever_it_has_an_instruction_and_sm100_never(gpu, pair
         "top_k": 8,
     }
     engines = {ms.plan(**problem, num_tokens=count, gpu=gpu).engine for count in (1, 64, 4096)}
-    assert engines == {"block_scaled" if is_served and gpu != "b200" else "mma"}
+    assert engines == {"block_scaled" if is_served else "mma"}
 
 
 # The tokens and SMs that lead the planner to each tile, and the pairings that have room for it.

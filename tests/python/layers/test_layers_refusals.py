@@ -71,7 +71,7 @@ def arguments_on(device):
         ({"expert_map": torch.zeros(8)}, TypeError, "expert_map has dtype torch.float32"),
         ({"expert_map": torch.arange(8)[None]}, ValueError, r"expert_map has shape \[1, 8\]"),
         ({"deterministic": "no"}, TypeError, "deterministic is 'no'"),
-        ({"engine": "tcgen05"}, ValueError, "engine is 'tcgen05'.*mma, wgmma, block_scaled or wgmma_wide"),
+        ({"engine": "umma"}, ValueError, "engine is 'umma'.*mma, wgmma, block_scaled, wgmma_wide or tcgen05"),
         ({"engine": "mma"}, ValueError, "engine is 'mma', which needs a GPU"),
         ({"max_sms": 4}, ValueError, "max_sms is 4, but the device is the CPU"),
         ({"max_sms": 4.5}, TypeError, "max_sms is 4.5"),

@@ -23,7 +23,9 @@ DEEPSEEK = BASE | {"hidden": 7168, "intermediate": 2048, "num_experts": 256, "to
 LINEAR = {"format": "nvfp4", "in_features": 7168, "out_features": 512, "num_tokens": 4}
 HOPPER = ["h100", "h200", "h20"]
 DESKTOP = ["a10", "rtx-3090", "l4", "l40s", "rtx-4090", "rtx-pro-6000", "rtx-5080", "rtx-5090", "dgx-spark"]
-SHARED_BYTES = dict.fromkeys([*HOPPER, "b200"], 232_448) | dict.fromkeys(DESKTOP, 101_376) | {"a100": 166_912}
+SHARED_BYTES = (
+    dict.fromkeys([*HOPPER, "b200", "b300"], 232_448) | dict.fromkeys(DESKTOP, 101_376) | {"a100": 166_912}
+)
 
 
 @pytest.mark.parametrize("gpu", SHARED_BYTES)
@@ -32,7 +34,7 @@ def test_a_named_gpu_gets_a_plan_that_fits_it(gpu, num_tokens):
     arguments = DEEPSEEK | {"num_tokens": num_tokens, "gpu": gpu}
     assert ms.supports(**arguments) == (True, None)
     plan = ms.plan(**arguments)
-    assert plan.engine in (("mma", "wgmma") if gpu in HOPPER else ("mma",))
+    assert plan.engine in ("mma", "wgmma" if gpu in HOPPER else "tcgen05" if gpu[0] == "b" else None)
     assert 0 < plan.shared_bytes <= SHARED_BYTES[gpu]
     assert 0 < plan.workspace_bytes <= 1 << 30
     assert min(*plan.tile, plan.stages, plan.num_blocks) > 0

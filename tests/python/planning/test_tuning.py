@@ -188,7 +188,7 @@ def test_a_layer_follows_its_file_for_the_batches_that_it_names(path):
 def test_every_hint_leaves_the_answer_right(make_case, pairing):
     generator = random.Random(str(pairing))
     choices = {
-        "engine": ["mma", "wgmma", "wgmma_wide", "block_scaled"],
+        "engine": ["mma", "wgmma", "wgmma_wide", "block_scaled", "tcgen05"],
         "deals_tasks": [False, True],
         "rounds_in_tiles": [False, True],
         "stages": range(1, 10),

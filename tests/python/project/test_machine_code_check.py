@@ -25,9 +25,13 @@ SOUND = {
 }
 
 
+def parse(instructions):
+    lines = (f"    /*{16 * idx:04x}*/    {text} ;" for idx, text in enumerate(instructions.values()))
+    return TOOL["parse"]("\n".join(lines))
+
+
 def examine(architecture="sm_120f", engine="BlockScaled", **changes):
-    lines = (f"    /*{16 * idx:04x}*/    {text} ;" for idx, text in enumerate((SOUND | changes).values()))
-    code = TOOL["parse"]("\n".join(lines))
+    code = parse(SOUND | changes)
     loops = TOOL["main_loops"](code)
     return loops, list(TOOL["faults_of"](TOOL["Kernel"](engine, "Nvfp4ForFp4", code), loops, architecture))
 
@@ -58,3 +62,45 @@ def test_ada_needs_no_setmaxnreg_but_must_multiply_in_fp8():
     assert examine("sm_89", "Mma", start="NOP", mma="QMMA.16832.F32.E4M3.E4M3 R4, R8, R12, R4")[1] == []
     (fault,) = examine("sm_89", "Mma", start="NOP", mma="HMMA.16816.F32 R4, R8, R12, R4")[1]
     assert "and not QMMA" in fault
+
+
+SOUND_TCGEN05 = {
+    "start": "USETMAXREG.DEALLOC.CTAPOOL 0x40",
+    "before": "@P0 EXIT",
+    "allocate": "UTCATOMSWS.FIND_AND_SET.ALIGN UP0, UR5, UR5",
+    "task": "LDS.U8 R0, [UR4]",
+    "per_task": "LDL R4, [R1]",
+    "per_stage": "SYNCS.PHASECHK.TRANS64.TRYWAIT P0, [UR4+0x480], R1",
+    "feed": "STTM.x4 tmem[UR9], R4",
+    "mma": "UTCOMMA.4X tmem[UR36], gdesc[UR38], tmem[UR52], tmem[UR4], idesc[UR5], tmem[UR34], UP0",
+    "next_atom": "@P1 BRA 0x60",
+    "next_stage": "BRA.U UP0, 0x50",
+    "next_task": "@P2 BRA 0x30",
+    "guard": "@P0 BRA 0xe0",
+    "free": "UTCATOMSWS.AND URZ, UR4",
+    "to_end": "BRA 0xf0",
+    "to_trap": "CALL.REL.NOINC 0x100",
+    "end": "EXIT",
+    "trap": "BPT.TRAP 0x1",
+}
+
+
+@pytest.mark.parametrize(
+    ("changes", "fault"),
+    [
+        ({}, None),
+        ({"per_stage": "STL [R1], R0"}, "spills"),
+        ({"mma": "UTCOMMA.4X gdesc[UR36], gdesc[UR38], tmem[UR52]"}, "its MMAs are"),
+        ({"allocate": "NOP"}, "allocates no tensor memory"),
+        ({"free": "NOP"}, "without freeing"),
+        ({"free": "@P3 UTCATOMSWS.AND URZ, UR4"}, "without freeing"),
+        ({"per_task": "@P3 EXIT"}, "without freeing"),
+        ({"guard": "@P0 BRA 0xf0"}, "without freeing"),
+    ],
+)
+def test_each_fault_of_tcgen05_is_named(changes, fault):
+    code = parse(SOUND_TCGEN05 | changes)
+    found = TOOL["faults_of"](
+        TOOL["Kernel"]("Tcgen05", "Nvfp4ForFp4", code), TOOL["tcgen05_loops"](code), "sm_100f"
+    )
+    assert [fault in each for each in found] == [True] * bool(fault)

@@ -37,7 +37,7 @@ def cut_objection(format: str, intermediate: int) -> str | None:
 
 def why_gpu_is_slower(engine: str, generation: int) -> str | None:
     if generation == 10:
-        return f"{engine}'s kernels use this GPU's tcgen05 instructions, and ours do not"
+        return f"our tcgen05 kernels have never been timed on this GPU, beside {engine}'s or alone"
     return None
 
 

@@ -17,7 +17,8 @@ template <class Weights, class Policy>
 constexpr TileRules kRulesOf = tile_rules(Policy::kEngine, Weights::kPacking, ptx::kArchitecture);
 
 // Each function is for one role, which passes its own place in the ring of stages. The scheduler also passes
-// what is to be done just before a tile's last stage is loaded.
+// what is to be done just before a tile's last stage is loaded. An engine with warps of its own also has
+// set_up(), for the whole block, and run_own_warp().
 template <class Policy, class Weights>
 concept EnginePolicy =
     requires(const LayerParams& params, SharedState<kShapeOf<Policy>>& shared, const Task& tile,

@@ -32,7 +32,8 @@ template <TileRules kRules>
 __device__ bool copy_as_boxes(const LayerParams& params, const Task& task, const StageCopy& copy) {
   const int gemm_idx = LayerParams::gemm_idx(task.kind);
   const auto [strips, atoms] = params.plan.weight_boxes[gemm_idx];
-  if (task.span.count != strips || (!kRules.has_tokens_as_rows && copy.atoms.count != atoms)) return false;
+  if (task.span.count != strips || (!kRules.has_weights_by_descriptor && copy.atoms.count != atoms))
+    return false;
 #pragma unroll 1
   for (int atom = 0; atom < copy.atoms.count; atom += atoms) {
     const int3 place{(copy.atoms.first + atom) * (kRules.atom_bytes / kStripMapElementBytes), task.span.first,
@@ -154,8 +155,8 @@ __device__ void stream_weights(const LayerParams& params, SharedState<kShape>& s
       if constexpr (is_row_major(kRules.packing)) {
         copy_row_major<kRules>(params, task, copy);
       } else if (!copy_as_boxes<kRules>(params, task, copy)) {
-        kRules.has_tokens_as_rows ? copy_by_atoms<kRules>(params, task, copy)
-                                  : copy_packed<kRules>(params, task, copy);
+        kRules.has_weights_by_descriptor ? copy_by_atoms<kRules>(params, task, copy)
+                                         : copy_packed<kRules>(params, task, copy);
       }
       if constexpr (has_atom_scales(kRules.packing)) copy_atom_scales<kRules>(params, task, copy);
     }
