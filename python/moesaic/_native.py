@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import warnings
 import weakref
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,7 +34,16 @@ def _load_library() -> Any:
     raise ImportError(f"{_LIBRARY_NAME} is not in {' or '.join(folders)}. Build it with `pip install .`.")
 
 
+def _warn_of_unserved_gpu(library: Any) -> None:
+    """The build has warned too, but pip shows that only with --verbose."""
+    if gpu := library.unserved_gpu():
+        remedy = "Use another GPU, or the CPU."
+        reason = f", because {why}" if (why := library.why_no_cuda()) else f". {remedy}"
+        warnings.warn(f"moesaic was built with no code for this machine's {gpu} GPU{reason}", stacklevel=2)
+
+
 lib = _load_library()
+_warn_of_unserved_gpu(lib)
 
 GPU_ENGINES: tuple[str, ...] = tuple(map(str, lib.gpu_engines()))
 LIMITS: dict[str, int] = {str(name): most for name, most in lib.limits().items()}

@@ -3,8 +3,11 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+
+from moesaic import _native
 
 WATCH_THE_IMPORT = """
 import os
@@ -66,3 +69,13 @@ def test_importing_asks_nothing_of_cuda_and_changes_no_environment_variable():
 @pytest.mark.parametrize("skips_c_interface", ["0", "1"], ids=["this-torch", "as-under-torch-2.8"])
 def test_a_forked_child_runs_a_layer_on_its_current_stream(skips_c_interface):
     run(CAPTURE_IN_A_FORKED_CHILD, TVM_FFI_SKIP_DLPACK_C_EXCHANGE_API=skips_c_interface)
+
+
+@pytest.mark.parametrize(
+    ("why_no_cuda", "end"),
+    [("nvcc was not found.", "GPU, because nvcc was not found."), ("", "GPU. Use another GPU, or the CPU.")],
+)
+def test_a_build_that_passed_over_a_gpu_says_so(why_no_cuda, end):
+    library = SimpleNamespace(unserved_gpu=lambda: "SM75", why_no_cuda=lambda: why_no_cuda)
+    with pytest.warns(UserWarning, match=f"no code for this machine's SM75 {end}$"):
+        _native._warn_of_unserved_gpu(library)
