@@ -77,8 +77,8 @@ class Pieces {
   __device__ void deal(const BlockShare& share) {
     const GemvPlan& plan = params_.plan;
     const auto count = [&](const GemmShare& gemm, int gemm_idx) {
-      return std::clamp(gemm.num_strips * plan.gemms[gemm_idx].strip_pieces - warp_ * gemm.warp_pieces, 0,
-                        gemm.warp_pieces);
+      const int num_left = gemm.num_strips * plan.gemms[gemm_idx].strip_pieces - warp_ * gemm.warp_pieces;
+      return std::max(std::min(num_left, int{gemm.warp_pieces}), 0);
     };
     num_fc1_ = count(share.fc1, 0), num_all_ = num_fc1_ + (kIsLinear ? 0 : count(share.fc2, 1));
     const bool is_fc1 = kIsLinear || lane_ < num_fc1_;
