@@ -62,7 +62,6 @@ struct MmaLoop {
   template <class Weights>
   static constexpr int slice_octets(int num_octets, int num_strips) {
     if (num_strips > 1) return ptx::kIsBeforeHopper ? 3 : 4;
-    return has_fp8_operands(Weights::kPacking) && !ptx::kHasFp8Mma ? 1 : ptx::kIsBeforeHopper ? 3 : 4;
     return has_fp8_operands(Weights::kPacking) && num_octets <= (kScalesAtomRows<Weights> ? 3 : 6) ? 2 : 1;
   }
 
