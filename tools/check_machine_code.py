@@ -2,7 +2,7 @@
 
 A main loop is the loop over a tile's stages, at one width of tile. Its instructions for each MMA are
 those of the loop over a stage's atoms, inside it. On Hopper a spill is marked and no fault, since there the
-benchmark shows what it costs. On other chips it is a fault, but for the kernels in KNOWN_SPILLS.
+benchmark shows what it costs. On other chips it is a fault.
 
 Under tcgen05 each role has main loops of its own, and tensor memory must be freed on every way out.
 """
@@ -45,13 +45,6 @@ CONVERSIONS = ("F2F", "F2I", "I2F", "HADD2.F32", "HMUL2", "HFMA2.BF16")
 
 _OUTLINED = re.compile(r"\$_ZN7moesaic3gpu5layer\w+\$(_Z\w+)")
 _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+ )?([\w.]+)([^;]*);", re.MULTILINE)
-
-# These are still to be cured. They reload a few registers for each stage, and on sm_100f the widest loops of
-# Bf16, Fp16 and Int4AsFp8 also do for each atom.
-KNOWN_SPILLS = {
-    ("sm_100f", "Mma"): {"Nvfp4", "Fp8", "Fp8ForFp8", "Int4AsFp8", "Bf16", "Fp16"},
-    ("sm_120f", "BlockScaled"): {"Mxfp4ForFp8", "Mxfp8ForFp8"},
-}
 
 
 class Instruction(NamedTuple):
@@ -171,11 +164,8 @@ def faults_of(kernel: Kernel, loops: list[MainLoop], architecture: str) -> Itera
         yield "it calls out of the kernel"
     if architecture not in ("sm_80", "sm_89") and not opcodes(kernel.code, "USETMAXREG"):
         yield "it has lost its setmaxnreg"
-    may_spill = architecture == "sm_90a" or kernel.packing in KNOWN_SPILLS.get(
-        (architecture, kernel.engine), ()
-    )
     for loop in loops:
-        if loop.spills and not may_spill:
+        if loop.spills and architecture != "sm_90a":
             yield f"the loop of {loop.num_mmas} MMAs spills"
     used = {one.opcode for loop in loops for one in loop.over_atoms if one.is_mma}
     if architecture == "sm_89" and used != {ADA_MMA}:

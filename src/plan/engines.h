@@ -88,11 +88,11 @@ constexpr EngineSpec spec_of(Engine engine) {
   __builtin_unreachable();
 }
 
-// Where mma also runs large batches, its warps take two strips each. A token is then read from shared memory
-// half as often, which is what limits a warp with one.
+// Except on Hopper, mma's warps take two strips each. A token is then read from shared memory half as often,
+// which is what limits large batches. Blackwell's code for one strip would also run out of registers.
 constexpr BlockShape block_of(Engine engine, int architecture) {
-  if (engine == Engine::kMma && is_before_hopper(architecture)) return kEvenBlock;
-  return engine == Engine::kMma && architecture >= 120 ? kWideBlock : spec_of(engine).block;
+  if (engine != Engine::kMma || architecture == 90) return spec_of(engine).block;
+  return is_before_hopper(architecture) ? kEvenBlock : kWideBlock;
 }
 
 constexpr bool has_engine(int architecture, Engine engine) {

@@ -23,7 +23,7 @@ struct MmaLoop {
     const int offset = swizzled_offset(std::min(stage.lane & 7, stage.shape.token_rows - 1), stage.lane >> 3);
 #pragma unroll 1
     for (int atom = stage.first_atom; atom < stage.end_atom; atom += stage.shape.k_split) {
-      // With scales in the atom, SM100 spills unless the lane is read anew, and decoding ends first.
+      // Scales in the atom take registers. Reading the lane anew, and decoding first, wins some back.
       constexpr bool kIsCramped = HoldsAtomScales<Weights> && kStrips == 1;
       const auto weights = for_strips<kStrips>([&](int strip) {
         return LaneWeights<Weights>(stage.of_strip(strip).atom(atom),

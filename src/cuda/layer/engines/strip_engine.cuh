@@ -61,9 +61,9 @@ __device__ void multiply_within(const LayerParams& params, SharedState<kShape>& 
   const int lane = ptx::lane_idx(), num_strips = shape.strips;
   const int strip_offset =
       shape.weights_offset(kRules) + share.strip_idx * (kIsRowMajor ? 1 : shape.atoms) * kRules.atom_bytes;
-  // Read again from the task, this offset holds no register through the main loop. But where Blackwell
-  // decodes to FP8, it would spill the task's address for that.
-  constexpr bool kHoldsScalesOffset = ptx::kIsBlackwell && decodes_to_fp8(Weights::kPacking);
+  // Read again from the task, this offset holds no register through the main loop. But the widest
+  // block-scaled loops would then spill.
+  constexpr bool kHoldsScalesOffset = has_scale_bytes(kOperand);
   const int scales_offset = kHoldsScalesOffset ? ptx::uniform(shape.token_scales_offset(kRules)) : 0;
   WarpSums<kRules.warp_strips, kMaxOctets * kOctetSums> sums{};
   const auto for_each_stages_operands = [&]<int kOctets>(auto multiply) {
