@@ -39,13 +39,14 @@ __device__ bool passes_soon(ptx::Barrier& barrier) {
   return false;
 }
 
-__device__ void copy_row(std::byte* rows, int row, const tcgen05::Question::Row& words, int row_bytes) {
+[[maybe_unused]] __device__ void copy_row(std::byte* rows, int row, const tcgen05::Question::Row& words,
+                                          int row_bytes) {
 #pragma unroll 1
   for (int idx = 0; idx < row_bytes / 4; ++idx)
     reinterpret_cast<uint32_t*>(rows + swizzled_offset(row, idx / 4, row_bytes))[idx % 4] = words[idx];
 }
 
-__device__ void store_weights(TensorMemory memory, int first_lane, int num_steps) {
+[[maybe_unused]] __device__ void store_weights(TensorMemory memory, int first_lane, int num_steps) {
   const int g = ptx::lane_idx() / 4, t = ptx::lane_idx() % 4;
 #pragma unroll 1
   for (int lane = first_lane; lane < first_lane + kWarpLanes; lane += kStripRows) {
@@ -58,7 +59,8 @@ __device__ void store_weights(TensorMemory memory, int first_lane, int num_steps
   }
 }
 
-__device__ void store_scales(TensorMemory memory, uint32_t to, const std::array<uint32_t, kLanes>& scales) {
+[[maybe_unused]] __device__ void store_scales(TensorMemory memory, uint32_t to,
+                                              const std::array<uint32_t, kLanes>& scales) {
   const uint32_t* own = &scales[ptx::lane_idx()];
   memory.store_lanes(to, {own[0], own[kWarpLanes], own[2 * kWarpLanes], own[3 * kWarpLanes]});
 }
