@@ -36,10 +36,19 @@ function(moesaic_configure_target target)
 endfunction()
 
 # Machine code only: PTX for an "a" or "f" target would run on no other GPU. SM89 runs SM80's code, except in the
-# files that gain from its FP8 instructions.
+# files that gain from its FP8 instructions. One chip's engines would be only stubs for the others.
 function(moesaic_add_kernels target)
+  set(only_90a wgmma wgmma_wide)
+  set(only_100f tcgen05 tcgen05_answers)
+  set(only_120f block_scaled known_answers)
   foreach(source IN LISTS ARGN)
+    cmake_path(GET source STEM name)
     set(architectures ${MOESAIC_CUDA_TARGETS})
+    foreach(architecture IN LISTS MOESAIC_CUDA_TARGETS)
+      if(name IN_LIST only_${architecture})
+        set(architectures ${architecture})
+      endif()
+    endforeach()
     if(MOESAIC_EMULATED_TARGET MATCHES "^8")
       set(architectures ${MOESAIC_EMULATED_TARGET})
     endif()

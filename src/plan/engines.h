@@ -145,8 +145,10 @@ struct TileRules {
 };
 
 // With more tokens, 99 KiB would hold only one stage of the largest atoms, or the registers would not do.
-constexpr int mma_warp_tokens(const PackingTraits& traits, BlockShape block) {
-  if (traits.operand == Operand::kE4m3) return kFewestMaxTokens;
+// Beside tcgen05, wider loops would seldom run.
+constexpr int mma_warp_tokens(const PackingTraits& traits, int architecture) {
+  if (traits.operand == Operand::kE4m3 || has_engine(architecture, Engine::kTcgen05)) return kFewestMaxTokens;
+  const BlockShape block = block_of(Engine::kMma, architecture);
   if (block.math_warps == kMaxTileStrips || traits.is_row_major || traits.has_atom_scales) return 64;
   return block.moves_registers() ? 96 : 80;
 }
@@ -160,7 +162,7 @@ constexpr TileRules tile_rules(Engine engine, Packing packing, int architecture)
     case Engine::kCpu: break;
     case Engine::kMma:
       rules.warp_strips = rules.strip_multiple = kMaxTileStrips / rules.math_warps;
-      rules.warp_tokens = mma_warp_tokens(traits, block_of(engine, architecture));
+      rules.warp_tokens = mma_warp_tokens(traits, architecture);
       rules.min_token_rows = traits.is_row_major ? kOctetTokens : 1;
       rules.splits_k = true;
       break;
