@@ -158,8 +158,10 @@ void decode_pair(const auto& decoder, int pair_idx, DecodedSlice& slice) {
   for_each_index<2 * kBf16Columns>(2 * kBf16Columns, [&]<int kIdx> {
     constexpr int kRow = kIdx % 2, kColumn = kIdx / 2;
     slice.weights[kColumn][2 * pair_idx + kRow] = decoder.weights(0, kRow, kColumn);
-    if constexpr (kColumn < kScales)
-      slice.scales[kColumn][2 * pair_idx + kRow] = decoder.scale(kRow, kColumn);
+    if constexpr (kScales > 0) {  // Or clang looks for scale() before it knows the column.
+      if constexpr (kColumn < kScales)
+        slice.scales[kColumn][2 * pair_idx + kRow] = decoder.scale(kRow, kColumn);
+    }
   });
 }
 

@@ -325,7 +325,8 @@ TEST_P(CpuRows, NanPassesThroughTheActivationsClamps) {
 TEST_P(CpuRows, SwigluKeepsItsDigitsOverTheWholeRange) {
   for (int step = -2000; step < 2000; step += kRowPairs) {
     StripSums gates{};
-    for (int idx = 0; idx < kStripRows; ++idx) gates[idx] = idx % 2 == 0 ? 0.0731F * (step + idx / 2) : 1;
+    for (int pair = 0, row = 0; pair < kRowPairs; ++pair, row += 2)
+      gates[row] = 0.0731F * (step + pair), gates[row + 1] = 1;
     StripSums results = gates;
     options_.instruction_set->epilogue.activate({}, &results, 1);
     for (int idx = 0; idx < kRowPairs; ++idx) {

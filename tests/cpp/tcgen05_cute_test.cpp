@@ -16,9 +16,9 @@
 namespace moesaic::tcgen05 {
 namespace {
 
-namespace UMMA = cute::UMMA;
+namespace umma = cute::UMMA;
 using cute::Int;
-constexpr auto kK = UMMA::Major::K;
+constexpr auto kK = umma::Major::K;
 
 template <class Check>
 void for_each_width(Check check) {
@@ -39,7 +39,7 @@ void expect_decodes(Form form, uint32_t descriptor, int num_tokens, int scale_by
 template <class Number>
 void expect_unscaled(Form form) {
   for_each_width([&]<int kTokens> {
-    const uint32_t theirs = UMMA::make_instr_desc<Number, Number, float, kLanes, kTokens, kK, kK>().desc_;
+    const uint32_t theirs = umma::make_instr_desc<Number, Number, float, kLanes, kTokens, kK, kK>().desc_;
     for (int step = 0; step < form.steps; ++step)
       EXPECT_EQ(instruction_descriptor(form, kTokens, step), theirs);
     expect_decodes(form, theirs, kTokens, 0);
@@ -49,7 +49,7 @@ void expect_unscaled(Form form) {
 template <class Weight, class Token, class Scale = cute::float_ue8m0_t>
 void expect_scaled(Form form) {
   for_each_width([&]<int kTokens> {
-    auto theirs = UMMA::make_instr_desc_block_scaled<Weight, Token, float, Scale, kLanes, kTokens, kK, kK>();
+    auto theirs = umma::make_instr_desc_block_scaled<Weight, Token, float, Scale, kLanes, kTokens, kK, kK>();
     for (int step = 0; step < form.steps; ++step) {
       theirs.a_sf_id_ = theirs.b_sf_id_ = step;
       EXPECT_EQ(instruction_descriptor(form, kTokens, step), uint32_t{theirs});
@@ -77,7 +77,7 @@ void expect_rows(Atom atom) {
   const auto layout = cute::tile_to_shape(atom, cute::Shape<Int<kLanes>, Int<kRowBytes>>{});
   const auto rows = cute::make_tensor(cute::make_smem_ptr(static_cast<uint8_t*>(nullptr)), layout);
   testing::internal::CaptureStdout();  // A host has no shared memory, it says, and leaves the address zero.
-  UMMA::SmemDescriptor theirs = UMMA::make_umma_desc<kK>(
+  umma::SmemDescriptor theirs = umma::make_umma_desc<kK>(
       cute::local_tile(rows, cute::Shape<Int<kLanes>, Int<kStepBytes>>{}, cute::make_coord(0, 0)));
   testing::internal::GetCapturedStdout();
 
@@ -102,9 +102,9 @@ void expect_rows(Atom atom) {
 }
 
 TEST(Tcgen05AndCute, DescriptorsOfSharedMemoryAgreeAndNameTheBytesThatTheLoadersWrite) {
-  expect_rows<32>(UMMA::Layout_K_SW32_Atom<uint8_t>{});
-  expect_rows<64>(UMMA::Layout_K_SW64_Atom<uint8_t>{});
-  expect_rows<128>(UMMA::Layout_K_SW128_Atom<uint8_t>{});
+  expect_rows<32>(umma::Layout_K_SW32_Atom<uint8_t>{});
+  expect_rows<64>(umma::Layout_K_SW64_Atom<uint8_t>{});
+  expect_rows<128>(umma::Layout_K_SW128_Atom<uint8_t>{});
 }
 
 // CuTe's addresses count bits.
@@ -135,7 +135,7 @@ TEST(Tcgen05AndCute, LoadsAndStoresDealTheSameCells) {
 template <class Number, int kLength>
 void expect_rows_in_lanes() {
   constexpr int kBits = cute::sizeof_bits_v<Number>, kSteps = 2;
-  using Fragment = UMMA::tmem_frg_1sm<Number, Number, UMMA::TmemAllocMode::NonInterleaved>;
+  using Fragment = umma::tmem_frg_1sm<Number, Number, umma::TmemAllocMode::NonInterleaved>;
   const auto layout =
       Fragment::make(cute::Shape<cute::Shape<Int<kLanes>, Int<kLength>>, Int<1>, Int<kSteps>>{}).layout();
   for (int row = 0; row < kLanes; ++row) {
@@ -155,7 +155,7 @@ TEST(Tcgen05AndCute, SumsAndWeightsLieAlikeInTensorMemory) {
 
 template <int kBlock, int kScales, bool kOfWeights>
 void expect_scales() {
-  using Fragment = UMMA::tmem_sf_frg<cute::float_ue8m0_t, kBlock, 1, kOfWeights>;
+  using Fragment = umma::tmem_sf_frg<cute::float_ue8m0_t, kBlock, 1, kOfWeights>;
   using Step = cute::Shape<Int<kLanes>, cute::Shape<Int<kBlock>, Int<kScales>>>;
   const auto layout = Fragment::make(cute::Shape<Step, Int<1>, Int<4 / kScales>>{}).layout();
   for (int idx = 0; idx < kQuarters * kLanes; ++idx) {

@@ -93,8 +93,8 @@ TEST(TensorMemory, TheBlocksRegistersAddUp) {
 
 // Otherwise a sound card would fail them.
 TEST(Tcgen05Answers, AreWhatAModelOfTheChipsArithmeticGives) {
-  std::vector<Answer> answers;
-  for (int idx = 0; idx < std::ssize(kForms); ++idx) answers.push_back(known_answer(known_question(idx)));
+  std::vector<Answer> answers(kForms.size());
+  for (int idx = 0; idx < std::ssize(kForms); ++idx) answers[idx] = known_answer(known_question(idx));
   std::ifstream file(MOESAIC_TEST_DATA "/tcgen05_sums.txt");
   size_t num_lines = 0, form_idx = 0, row = 0, token = 0;
   for (float sum = 0; file >> form_idx >> row >> token >> sum; ++num_lines)

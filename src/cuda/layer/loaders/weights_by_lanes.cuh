@@ -35,7 +35,8 @@ class PackedRuns {
 #pragma unroll
     for (int i = 0, strip = lane / kHalfLanes, offset = lane_offset_; i < kHalfParts; ++i) {
       parts_[i] = {first + (strip * strip_bytes + offset), strip * run_bytes + offset, offset};
-      if ((strip += 2) >= num_strips) strip -= num_strips, offset += part_bytes_;
+      strip += 2;
+      if (strip >= num_strips) strip -= num_strips, offset += part_bytes_;
     }
   }
 
