@@ -146,15 +146,9 @@ Chunk random_chunk(unsigned seed) {
   return chunk;
 }
 
-#ifdef __SANITIZE_ADDRESS__
-constexpr unsigned kChunksPerKernel = 50;  // Each takes twenty times as long.
-#else
-constexpr unsigned kChunksPerKernel = 250;
-#endif
-
 template <class Check>
 void for_random_chunks(Check check) {
-  for (unsigned seed = 0; seed < kChunksPerKernel * kKernels.size() && !testing::Test::HasFailure(); ++seed) {
+  for (unsigned seed = 0; seed < 250 * kKernels.size() && !testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     check(random_chunk(seed));
   }
