@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import moesaic as ms
-from support.cases import Backend, assert_same_bits, replaced
+from support.cases import assert_same_bits, on_engine, replaced
 from support.pairings import (
     FP8_INPUTS,
     NUM_EXPERTS,
@@ -24,11 +24,7 @@ FOUR_BIT = [NVFP4, Pairing("mxfp4", "mxfp4")]
 EIGHT_BIT = [Pairing("mxfp4", "mxfp8"), Pairing("mxfp8", "mxfp8")]
 KERNELS = [*FOUR_BIT, *EIGHT_BIT, FP8]
 
-on_block_scaled = pytest.mark.parametrize(
-    "backend",
-    [pytest.param(Backend(torch.device("cuda", 0), "block_scaled"), id="cuda", marks=pytest.mark.gpu)],
-    indirect=True,
-)
+on_block_scaled = on_engine("block_scaled")
 
 
 @pytest.mark.parametrize("gpu", ["rtx-pro-6000", "rtx-5090", "dgx-spark"])

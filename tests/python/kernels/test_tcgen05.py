@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import moesaic as ms
 from moesaic.checkpoints.inputs import has_tensor_cores
 from support.blocks import block_case
-from support.cases import Backend, assert_same_bits, replaced, seeded
+from support.cases import assert_same_bits, on_engine, replaced, seeded
 from support.pairings import (
     FP8_INPUTS,
     PAIRINGS,
@@ -35,11 +35,7 @@ def is_served(pairing):
 
 KERNELS = [pairing for pairing in SAMPLE if is_served(pairing)]
 
-on_tcgen05 = pytest.mark.parametrize(
-    "backend",
-    [pytest.param(Backend(torch.device("cuda", 0), "tcgen05"), id="cuda", marks=pytest.mark.gpu)],
-    indirect=True,
-)
+on_tcgen05 = on_engine("tcgen05")
 
 
 @pytest.mark.parametrize("gpu", ["b200", "b300"])

@@ -64,6 +64,12 @@ class Backend(NamedTuple):
         return self.build(weights, **options)(*batch.to(self.device)).cpu()
 
 
+def on_engine(engine):
+    """Gives a test's `backend` one engine of a GPU."""
+    backend = pytest.param(Backend(torch.device("cuda", 0), engine), id="cuda", marks=pytest.mark.gpu)
+    return pytest.mark.parametrize("backend", [backend], indirect=True)
+
+
 def golden(name):
     return load_file(DATA / f"{name}.safetensors")
 

@@ -63,8 +63,9 @@ class Summary:
         leaves: dict[Service | str, Counter[str]] = defaultdict(Counter)
         for name, verdict in self._verdicts.values():
             leaves[verdict][name.rpartition(".")[2] or "unnamed"] += 1
-        share, mode = f"{len(self.services)} of {len(self._verdicts)}", ", batch-invariantly"
-        lines = [f"moesaic serves {share} expert and linear layers{mode * self._is_batch_invariant}."]
+        share = f"{len(self.services)} of {len(self._verdicts)}"
+        mode = ", batch-invariantly" if self._is_batch_invariant else ""
+        lines = [f"moesaic serves {share} expert and linear layers{mode}."]
         for verdict in sorted(leaves, key=lambda verdict: isinstance(verdict, str)):
             server = self._settings.engine if isinstance(verdict, str) else "moesaic"
             counted = ", ".join(f"{count} {leaf}" for leaf, count in leaves[verdict].items())

@@ -47,9 +47,8 @@ def install() -> None:
     for suffix in CHOICES:
         variables[switch_of(ENGINE) + suffix] = functools.partial(choice, ENGINE, suffix)
     variables["MOESAIC_VERSION"] = lambda: moesaic.__version__
-    variables["MOESAIC_SUMMARIES"] = lambda: str(
-        _summaries
-    )  # Some options that decide them are not in its key.
+    # Some options that decide which layers are ours are not in the cache's key.
+    variables["MOESAIC_SUMMARIES"] = lambda: str(_summaries)
     variables[_overlap.SWITCH] = _overlap.is_wanted
 
 
