@@ -25,7 +25,9 @@ std::optional<Engine> untried_engine(Packing packing, const DeviceSpec& gpu) {
 }  // namespace
 
 std::optional<std::string> EngineTrust::test(Engine engine, int device_idx) {
-  if (engine == Engine::kBlockScaled) return find_wrong_answer(answer_(known_questions(), device_idx));
+  const WarpTest answers = answer_(known_questions(), device_idx);
+  if (auto wrong = find_wrong_conversion(answers)) return wrong;
+  if (engine == Engine::kBlockScaled) return find_wrong_sum(answers);
   return tcgen05::find_wrong_answer(
       [&](const tcgen05::Question& question) { return answer_by_tcgen05_(question, device_idx); });
 }

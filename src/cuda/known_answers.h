@@ -6,10 +6,10 @@
 
 namespace moesaic::gpu {
 
-// For a device that has the block_scaled engine, and for one thread at a time. It waits for the answers.
+// For one thread at a time. It waits for the answers. Only a device with the block_scaled engine gives sums.
 WarpTest answer(const WarpTest& questions, int device_idx);
 
-// Likewise, for one that has the tcgen05 engine.
+// Likewise, for a device that has the tcgen05 engine.
 tcgen05::Answer answer_by_tcgen05(const tcgen05::Question& asked, int device_idx);
 
 }  // namespace moesaic::gpu

@@ -163,7 +163,7 @@ void prepare_layer(const LayerSpec& spec, const DeviceSpec& gpu, int device_idx)
     // This also loads the kernel, which CUDA would otherwise leave to the first launch.
     check(cudaFuncSetAttribute(layer_kernel(spec.layout.atom.packing, engine),
                                cudaFuncAttributeMaxDynamicSharedMemorySize, gpu.shared_bytes),
-          "load the layer kernel (was moesaic built for this GPU?)");
+          "load the layer kernel");
   }
   prepare_gemv(spec.layout, gpu);
   reserve_counters(device_idx, /*with_published=*/false);

@@ -8,8 +8,7 @@
 
 namespace moesaic::gpu {
 
-// Loads the layer's kernels and sets aside counters. Throws std::runtime_error if this build has no code
-// for the device.
+// Loads the layer's kernels and sets aside counters.
 void prepare_layer(const LayerSpec& spec, const DeviceSpec& gpu, int device_idx);
 
 // One launch, and nothing else on the stream.

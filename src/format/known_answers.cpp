@@ -62,7 +62,7 @@ WarpTest known_answers() {
   return answers;
 }
 
-std::optional<std::string> find_wrong_answer(const WarpTest& answers) {
+std::optional<std::string> find_wrong_sum(const WarpTest& answers) {
   const WarpTest known = known_answers();
   for (int lane = 0; lane < kWarpLanes; ++lane) {
     for (size_t idx = 0; idx < kScaledMmaForms.size(); ++idx) {
@@ -73,10 +73,16 @@ std::optional<std::string> find_wrong_answer(const WarpTest& answers) {
                        reg, " of lane ", lane);
       }
     }
-    if (answers[lane].fp4_codes != known[lane].fp4_codes) {
-      return message("the conversion to FP4 gave the word ", answers[lane].fp4_codes, " for ",
-                     known[lane].fp4_codes, " in lane ", lane);
-    }
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> find_wrong_conversion(const WarpTest& answers) {
+  const WarpTest known = known_answers();
+  for (int lane = 0; lane < kWarpLanes; ++lane) {
+    const uint32_t given = answers[lane].fp4_codes, right = known[lane].fp4_codes;
+    if (given != right)
+      return message("the conversion to FP4 gave the word ", given, " for ", right, " in lane ", lane);
   }
   return std::nullopt;
 }

@@ -1,5 +1,5 @@
-// A test of the instructions that block_scaled needs and Hopper lacks: the part of that engine which
-// emulation cannot vouch for. One warp of a GPU answers, and the host marks.
+// A test of instructions that emulation cannot vouch for: block_scaled's MMAs, and the conversion to FP4,
+// which tcgen05 needs too. One warp of a GPU answers, and the host marks.
 #pragma once
 
 #include <array>
@@ -29,7 +29,8 @@ using WarpTest = std::array<LaneTest, kWarpLanes>;
 WarpTest known_questions();
 WarpTest known_answers();
 
-// Describes the first that is wrong, if any is.
-std::optional<std::string> find_wrong_answer(const WarpTest& answers);
+// Each describes the first that is wrong, if any is.
+std::optional<std::string> find_wrong_sum(const WarpTest& answers);
+std::optional<std::string> find_wrong_conversion(const WarpTest& answers);
 
 }  // namespace moesaic

@@ -63,11 +63,6 @@ std::optional<std::string> compare(std::string_view form_name, const Answer& giv
                      " in row ", row, " of token ", token);
     }
   }
-  for (int lane = 0; lane < kWarpLanes; ++lane) {
-    if (given.fp4_codes[lane] == right.fp4_codes[lane]) continue;
-    return message("the conversion to FP4 gave the word ", given.fp4_codes[lane], " for ",
-                   right.fp4_codes[lane], " in lane ", lane);
-  }
   return std::nullopt;
 }
 
@@ -86,10 +81,6 @@ Question known_question(int form_idx) {
   }
   for (uint32_t& word : question.weight_scales) word = random_scales(form.kind, random);
   for (uint32_t& word : question.token_scales) word = random_scales(form.kind, random);
-  // Sixteenths from -8 to 8 take in every code, every tie, and saturation.
-  for (int sixteenths = -128; auto& values : question.values) {
-    for (float& value : values) value = static_cast<float>(sixteenths++) / 16;
-  }
   return question;
 }
 
@@ -105,10 +96,6 @@ Answer known_answer(const Question& question) {
     for (int token = 0; token < kTestTokens; ++token) {
       for (int k = 0; k < kFp8AtomK; ++k) answer.sums[row][token] += 2 * weights[k] * tokens[token][k];
     }
-  }
-  for (int lane = 0; lane < kWarpLanes; ++lane) {
-    for (int idx = 0; const float value : question.values[lane])
-      answer.fp4_codes[lane] |= e2m1_code(value) << 4 * idx++;
   }
   return answer;
 }

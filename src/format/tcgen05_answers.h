@@ -25,13 +25,11 @@ struct Question {
   std::array<Row, kLanes> weights;
   std::array<Row, kTestTokens> tokens;
   std::array<uint32_t, kLanes> weight_scales, token_scales;
-  std::array<std::array<float, 8>, kWarpLanes> values;  // For the conversion to FP4.
 };
 
 struct Answer {
   bool has_timed_out;
   std::array<std::array<float, kTestTokens>, kLanes> sums;
-  std::array<uint32_t, kWarpLanes> fp4_codes;
 };
 
 Question known_question(int form_idx);

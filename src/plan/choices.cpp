@@ -141,9 +141,7 @@ bool chooses_to_round_in_epilogue(const Work& work, const LaunchPlan& plan) {
 
 // A bulk copy has a fixed cost, which a stage of few tokens does not repay.
 bool chooses_to_copy_in_bulk(const Work& work, const LaunchPlan& plan) {
-  const bool can_copy = plan.engine == Engine::kWgmma ||
-                        (plan.engine == Engine::kTcgen05 && token_bytes(work.rules.operand) == kLineBytes);
-  return can_copy && work.typical_rows(plan.row_tile_tokens) >= 48;
+  return work.rules.may_copy_tokens_in_bulk && work.typical_rows(plan.row_tile_tokens) >= 48;
 }
 
 // Each addition rounds to 16 bits, so the error grows with top-k. What is saved is the sum's pass over

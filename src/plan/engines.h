@@ -19,8 +19,8 @@ namespace moesaic {
 struct BlockShape {
   int math_warps, token_warps;
   int math_registers, other_registers;
-  int own_warps =
-      0;  // Last come any that the engine runs itself, with a state of this size in shared memory.
+  // Last come any warps that the engine runs itself, with a state of this size in shared memory.
+  int own_warps = 0;
   int own_bytes = 0;
 
   [[nodiscard]] constexpr int scheduler_warp() const { return math_warps; }
@@ -129,8 +129,9 @@ struct TileRules {
   bool has_tokens_as_rows = false;
   bool may_round_in_epilogue = false;      // FC1's results, for FC2.
   bool has_weights_by_descriptor = false;  // A stage then has all the strips of an atom together.
-  int read_strips =
-      0;  // If not zero, an MMA reads this many strips, and a warp whole lines of scales, regardless.
+  bool may_copy_tokens_in_bulk = false;
+  // If not zero, an MMA reads this many strips, and a warp whole lines of scales, regardless.
+  int read_strips = 0;
 
   [[nodiscard]] constexpr bool may_split_k() const { return splits_k || splits_k_by_warpgroups; }
   [[nodiscard]] constexpr int max_tokens() const { return (splits_tokens ? 2 : 1) * warp_tokens; }
@@ -169,7 +170,7 @@ constexpr TileRules tile_rules(Engine engine, Packing packing, int architecture)
     case Engine::kWgmma:
       rules.warp_tokens = has_second_sums(packing) ? 96 : kFullTileTokens;
       rules.strip_multiple = kWarpgroupStrips, rules.min_token_rows = kOctetTokens;
-      rules.splits_k_by_warpgroups = true;
+      rules.splits_k_by_warpgroups = rules.may_copy_tokens_in_bulk = true;
       // The results take room from the ring, which costs other operands more than their quantize tasks do.
       rules.may_round_in_epilogue = traits.operand == Operand::kE4m3;
       break;
@@ -188,6 +189,7 @@ constexpr TileRules tile_rules(Engine engine, Packing packing, int architecture)
       rules.warp_tokens = tcgen05::column_plan(packing).max_tokens;
       rules.strip_multiple = kWarpgroupStrips, rules.min_token_rows = kOctetTokens;
       rules.has_weights_by_descriptor = tcgen05::form_of(packing).source == tcgen05::Source::kSharedMemory;
+      rules.may_copy_tokens_in_bulk = token_bytes(rules.operand) == kLineBytes;
       rules.read_strips = rules.has_weights_by_descriptor ? tcgen05::kMmaStrips : 0;
       break;
   }

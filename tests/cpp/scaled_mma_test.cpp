@@ -125,7 +125,7 @@ TEST(ScaledMma, AScaleInTheWrongLaneOrByteSpoilsMostSums) {
 }
 
 TEST(KnownAnswers, CatchACardThatReadsAnyFormsScalesFromElsewhere) {
-  EXPECT_EQ(find_wrong_answer(known_answers()), std::nullopt);
+  EXPECT_EQ(find_wrong_sum(known_answers()), std::nullopt);
   for (size_t idx = 0; idx < kScaledMmaForms.size(); ++idx) {
     for_each_misplacement([&](const auto& misplace) {
       const WarpTest questions = known_questions();
@@ -138,18 +138,18 @@ TEST(KnownAnswers, CatchACardThatReadsAnyFormsScalesFromElsewhere) {
             scaled_mma_sums(kScaledMmaForms[idx], lane, questions[lane].mmas[idx].sums,
                             [&](int other) { return warp[other]; });
       }
-      EXPECT_THAT(find_wrong_answer(answers), Optional(HasSubstr("MMA gave")));
+      EXPECT_THAT(find_wrong_sum(answers), Optional(HasSubstr("MMA gave")));
     });
   }
 }
 
 TEST(KnownAnswers, CatchNoAnswerANanAndAWrongCode) {
-  EXPECT_NE(find_wrong_answer(known_questions()), std::nullopt);
+  EXPECT_NE(find_wrong_sum(known_questions()), std::nullopt);
   WarpTest with_nan = known_answers(), with_wrong_code = known_answers();
   with_nan[31].mmas[3].sums[3] = NAN;
   with_wrong_code[7].fp4_codes ^= 0x100;
-  EXPECT_THAT(find_wrong_answer(with_nan), Optional(HasSubstr("MXFP8 x MXFP8 MMA gave nan")));
-  EXPECT_THAT(find_wrong_answer(with_wrong_code), Optional(HasSubstr("conversion to FP4")));
+  EXPECT_THAT(find_wrong_sum(with_nan), Optional(HasSubstr("MXFP8 x MXFP8 MMA gave nan")));
+  EXPECT_THAT(find_wrong_conversion(with_wrong_code), Optional(HasSubstr("conversion to FP4")));
 }
 
 // Device 0 answers well, and device 1 badly.
@@ -190,6 +190,11 @@ TEST_F(Trust, ABadCardFallsBackWithOneWarningAndSpoilsNoOther) {
 TEST_F(Trust, AnEngineThatIsAskedForByNameIsNeverReplaced) {
   EXPECT_THAT([&] { engine_for(1, Engine::kBlockScaled); },
               ThrowsMessage<std::runtime_error>(HasSubstr("fails its known-answer test")));
+}
+
+TEST_F(Trust, AWrongConversionAlsoKeepsACardOffTcgen05) {
+  EXPECT_EQ(engine_for(1, {}, Packing::kNvfp4ForFp4, "b200"), Engine::kMma);
+  EXPECT_THAT(take_warnings(), AllOf(HasSubstr("tcgen05 fails"), HasSubstr("conversion to FP4")));
 }
 
 TEST_F(Trust, NothingIsTestedForALayerThatWouldNotUseTheInstructions) {

@@ -127,7 +127,7 @@ TEST(Tcgen05Answers, NoticeAMisplacedNumberOrScale) {
     EXPECT_NE(verdict_if(form, first_byte_throughout), std::nullopt);
 }
 
-TEST(Tcgen05Answers, NoticeANanAWrongCodeAndAnMmaThatNeverEnds) {
+TEST(Tcgen05Answers, NoticeANanAndAnMmaThatNeverEnds) {
   const auto verdict_on = [](auto spoil) {
     return find_wrong_answer([&](const Question& question) {
       Answer answer = known_answer(question);
@@ -136,8 +136,6 @@ TEST(Tcgen05Answers, NoticeANanAWrongCodeAndAnMmaThatNeverEnds) {
     });
   };
   EXPECT_THAT(verdict_on([](Answer& given) { given.sums[5][6] = NAN; }), Optional(HasSubstr("gave nan")));
-  EXPECT_THAT(verdict_on([](Answer& given) { given.fp4_codes[7] ^= 1; }),
-              Optional(HasSubstr("conversion to FP4")));
   EXPECT_THAT(verdict_on([](Answer& given) { given.has_timed_out = true; }),
               Optional(HasSubstr("never ended")));
 }
@@ -147,7 +145,7 @@ TEST(Tcgen05Answers, ACardThatFailsThemFallsBackToMmaWithOneWarning) {
   const auto answer = [](const Question& question, int device_idx) {
     return device_idx == 0 ? known_answer(question) : Answer{};
   };
-  EngineTrust trust(nullptr, answer, warnings);
+  EngineTrust trust([](const WarpTest&, int) { return known_answers(); }, answer, warnings);
   const DeviceSpec gpu = describe("b200");
   EXPECT_EQ(trust.engine_for(Packing::kBf16, {}, gpu, 0), std::nullopt);
   EXPECT_EQ(trust.engine_for(Packing::kInt4AsFp8, {}, gpu, 1), std::nullopt);  // It never takes tcgen05.

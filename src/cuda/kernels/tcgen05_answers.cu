@@ -2,10 +2,9 @@
 #include <cstdint>
 #include <utility>
 
+#include "cuda/kernels/ask.cuh"
 #include "cuda/known_answers.h"
-#include "cuda/ptx/block_scaled.cuh"
 #include "cuda/ptx/tcgen05.cuh"
-#include "cuda/runtime.h"
 #include "plan/tensor_memory.h"
 
 namespace moesaic::gpu {
@@ -15,7 +14,6 @@ using ptx::TensorMemory;
 using tcgen05::kLanes;
 using tcgen05::kTestTokens;
 
-// Not allocated, since freeing them would wait for the whole device.
 __device__ tcgen05::Question question;
 __device__ tcgen05::Answer block_answer;
 
@@ -141,7 +139,6 @@ __global__ void __launch_bounds__(kLanes) answer_tcgen05(std::index_sequence<kId
     sync_block();
     if (warp_idx != 0) return;
     memory.free(kNumColumns);
-    block_answer.fp4_codes[ptx::lane_idx()] = ptx::fp4_codes(question.values[ptx::lane_idx()]);
     if (ptx::lane_idx() == 0) block_answer.has_timed_out = !has_ended;
   }
 }
@@ -149,20 +146,9 @@ __global__ void __launch_bounds__(kLanes) answer_tcgen05(std::index_sequence<kId
 }  // namespace
 
 tcgen05::Answer answer_by_tcgen05(const tcgen05::Question& asked, int device_idx) {
-  constexpr const char* kAction = "test the tcgen05 instructions (engine='mma' does without them)";
-  const DeviceGuard guard(device_idx);
-  const SideStream side;
-  tcgen05::Answer given{};
-  check(cudaMemcpyToSymbolAsync(question, &asked, sizeof(asked), 0, cudaMemcpyHostToDevice, side.stream()),
-        kAction);
-  answer_tcgen05<<<1, kLanes, sizeof(Shared), side.stream()>>>(
-      std::make_index_sequence<tcgen05::kForms.size()>{});
-  check(cudaGetLastError(), kAction);
-  check(cudaMemcpyFromSymbolAsync(&given, block_answer, sizeof(given), 0, cudaMemcpyDeviceToHost,
-                                  side.stream()),
-        kAction);
-  check(cudaStreamSynchronize(side.stream()), kAction);
-  return given;
+  return ask(asked, question, block_answer, device_idx, [](cudaStream_t stream) {
+    answer_tcgen05<<<1, kLanes, sizeof(Shared), stream>>>(std::make_index_sequence<tcgen05::kForms.size()>{});
+  });
 }
 
 }  // namespace moesaic::gpu

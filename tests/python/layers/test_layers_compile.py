@@ -68,6 +68,7 @@ def block_and_tokens(device, seed=0):
     return block, torch.randn(2, 3, block.experts.hidden, generator=seeded(seed)).to(device, torch.bfloat16)
 
 
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")  # torch 2.11 captures one for its pool.
 def test_a_block_compiles_with_inductor(device, monkeypatch):
     # Inductor would spend most of the time on trying out vector instructions, for its own C++.
     monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
@@ -83,6 +84,7 @@ def test_tokens_that_need_a_gradient_give_an_output_that_does_not(device):
     assert not traced(block)(x.requires_grad_()).requires_grad
 
 
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")  # Of torch 2.11's own loader.
 def test_an_exported_block_outlives_its_layers(device):
     block, x = block_and_tokens(device)
     expected, file = block(x), io.BytesIO()

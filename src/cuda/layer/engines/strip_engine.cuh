@@ -168,7 +168,7 @@ struct StripEngine {
   template <class Weights>
   static __device__ void load_tokens(const LayerParams& params, Shared& shared, const TaskSlot& slot,
                                      Cursor& ring) {
-    if constexpr (kEngine == Engine::kWgmma) {
+    if constexpr (kRulesOf<Weights, Loop>.may_copy_tokens_in_bulk) {
       if (params.plan.copies_tokens_in_bulk)
         return copy_tokens<kRulesOf<Weights, Loop>>(params, shared, slot.task, ring);
     }

@@ -34,7 +34,7 @@ struct Tcgen05Engine {
   template <class Weights>
   static __device__ void load_tokens(const LayerParams& params, Shared& shared, const TaskSlot& slot,
                                      Cursor& ring) {
-    if constexpr (token_bytes(tensor::kRules<Weights>.operand) == kLineBytes) {
+    if constexpr (tensor::kRules<Weights>.may_copy_tokens_in_bulk) {
       if (params.plan.copies_tokens_in_bulk)
         return copy_tokens<tensor::kRules<Weights>>(params, shared, slot.task, ring);
     }
