@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from moesaic._calls.memory import prefer_huge_pages
 from moesaic._calls.plan import Plan, from_fields, is_left_to_torch
 from moesaic._calls.workspace import fresh_scratch, kept_scratch
 from moesaic._native import destroy_with, device_index, lib
@@ -50,7 +51,9 @@ class Layer:
 
     def new_packed(self) -> torch.Tensor:
         row_bytes = lib.layer_packed_bytes(self.handles[self.dtype])
-        return torch.empty(self._num_experts, row_bytes, dtype=torch.uint8, device=self.device)
+        return prefer_huge_pages(
+            torch.empty(self._num_experts, row_bytes, dtype=torch.uint8, device=self.device)
+        )
 
     def pack(self, weights: MoeWeights | LinearWeights, packed: torch.Tensor) -> None:
         lib.layer_pack(self.handles[self.dtype], weights.fields(self.device), packed)

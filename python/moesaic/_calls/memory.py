@@ -1,8 +1,12 @@
-"""How much memory is free."""
+"""How much memory is free, and how the host's is mapped."""
 
+import ctypes
+import mmap
 from pathlib import Path
 
 import torch
+
+_HUGE_PAGE_BYTES = 2 << 20
 
 
 def available_bytes(device: torch.device) -> int | None:
@@ -31,6 +35,14 @@ def _read_number(path: str, label: str | None = None) -> int | None:
         return int(words[words.index(label) + 1 if label else 0])
     except (OSError, ValueError):
         return None
+
+
+def prefer_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
+    """For one that is not yet written. Small pages' faults would take a fifth of a model's loading."""
+    if tensor.is_cpu and tensor.nbytes >= _HUGE_PAGE_BYTES:
+        start = ctypes.c_void_p(tensor.data_ptr() & -mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 def bytes_text(num_bytes: int) -> str:

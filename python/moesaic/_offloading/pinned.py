@@ -5,11 +5,12 @@ torch's own pinned tensors are rounded up to a power of two, which would waste a
 
 import mmap
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
+
+from moesaic._calls.memory import prefer_huge_pages
 
 _FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
 
@@ -27,9 +28,7 @@ class _Pages(mmap.mmap):
 def copy_to_host(packed: torch.Tensor, *, pins: bool) -> torch.Tensor:
     """In huge pages where the system has them, which are quicker both to pin and to read."""
     pages = _Pages(-1, packed.nbytes, flags=mmap.MAP_PRIVATE)
-    with suppress(OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    copy = torch.frombuffer(pages, dtype=packed.dtype).view(packed.shape)
+    copy = prefer_huge_pages(torch.frombuffer(pages, dtype=packed.dtype).view(packed.shape))
     if pins:
         copy.zero_()  # Every core takes page faults here, where pinning would take them on one.
         runtime = torch.cuda.cudart()

@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 
 import torch
 
-from moesaic._weights.experts import PLAIN_DTYPES, decode, encode, stored_bytes
+from moesaic._weights.experts import PLAIN_DTYPES, STORED_SCALE_FORMATS, decode, encode, stored_bytes
 from moesaic._weights.matrices import Matrices
 from moesaic._weights.quantized import (
     DEFAULT_GROUP_SIZE,
@@ -76,8 +76,7 @@ def convert(
     # Nothing keeps the values, so the CPU quantises them where they lie in the mapped file.
     is_in_place = device.type == "cpu" and stored.is_cpu and stored.stride(-1) == 1
     values = stored if is_in_place else copy_to(stored, device)
-    _check_finite(name, stored, values)
-    quantized = encode(values, format)
+    quantized = _encode_finite(name, stored, values, format)
     return quantized if step == 1 else cut(name, quantized, rows, columns)
 
 
@@ -102,6 +101,17 @@ def as_finite(name: str, stored: torch.Tensor, device: torch.device, dtype: torc
     converted = copy_to(stored, device).to(dtype)
     _check_finite(name, stored, converted)
     return converted
+
+
+def _encode_finite(name: str, stored: torch.Tensor, values: torch.Tensor, format: str) -> Matrices:
+    """On the CPU, finding a whole matrix's scale finds any NaN too, which saves a pass over the values."""
+    if not (values.is_cpu and format in STORED_SCALE_FORMATS):
+        _check_finite(name, stored, values)
+    try:
+        return encode(values, format)
+    except ValueError:
+        _check_finite(name, stored, values)  # Its message says where they came from.
+        raise
 
 
 def _check_finite(name: str, stored: torch.Tensor, converted: torch.Tensor) -> None:
