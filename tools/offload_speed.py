@@ -17,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import accelerate
 import torch
@@ -26,6 +27,7 @@ from safetensors.torch import save_file
 import moesaic as ms
 from moesaic import _native
 from moesaic.bench.serving.models import SHAPES, Seeded
+from moesaic.integrations.transformers._replay import Replay
 
 GPU, SHAPE = torch.device("cuda", 0), SHAPES["qwen3-30b-a3b"]
 FIRST_LAYER = "model.layers.0."
@@ -106,32 +108,37 @@ def generate(model: Any, num_prompt_tokens: int, num_tokens: int) -> Arrivals:
 
 
 def report_speed(name: str, model: Any, num_prompt_tokens: int, num_tokens: int) -> None:
+    """The first two steps of decoding are given apart, since they capture any graphs."""
     start, first, *rest = generate(model, num_prompt_tokens, num_tokens)
-    rate = f", then {len(rest) / (rest[-1] - first):.2f} tokens a second" if rest else ""
-    print(f"{name}: {num_prompt_tokens} tokens of prompt in {first - start:.3f} s{rate}", flush=True)
+    report = f"{name}: {num_prompt_tokens} tokens of prompt in {first - start:.3f} s"
+    if rest:
+        rate = (len(rest) - 2) / (rest[-1] - rest[1])
+        report += f", two more in {rest[1] - first:.3f} s, then {rate:.2f} tokens a second"
+    print(report, flush=True)
 
 
 def report_reading(model: Any) -> None:
-    """The experts' calls at decode, with their transfers, beside a plain read of as many bytes."""
+    """The CPU's calls while the model decodes, beside a plain read of whole layers."""
     layers = [module for module in model.modules() if isinstance(module, ms.MoE) and module.packed.is_cpu]
     top_k, found = model.config.num_experts_per_tok, torch.zeros(1, dtype=torch.int32)
-    marks: list[float] = []
+    forward, calls = ms.MoE.forward, []
 
-    def mark(*_: Any) -> None:
-        torch.cuda.synchronize()
-        marks.append(time.perf_counter())
+    def timed(layer: Any, *arguments: Any, **options: Any) -> Any:
+        start = time.perf_counter()
+        result = forward(layer, *arguments, **options)
+        if layer.packed.is_cpu:
+            calls.append(time.perf_counter() - start)
+        return result
 
-    hooks = [
-        add(mark) for each in layers for add in (each.register_forward_pre_hook, each.register_forward_hook)
-    ]
-    generate(model, 1, 8)
-    for hook in hooks:
-        hook.remove()
-    call = statistics.median(end - start for start, end in zip(marks[::2], marks[1::2], strict=True))
+    with mock.patch.object(ms.MoE, "forward", timed), Replay(model, 16):
+        generate(model, 1, 16)
     read = statistics.median(
         seconds(partial(_native.lib.read_memory, each.packed.flatten(), found)) for each in layers
     )
-    ours, plain = top_k * layers[0].packed[0].nbytes / call, layers[0].packed.nbytes / read
+    ours, plain = (
+        top_k * layers[0].packed[0].nbytes / statistics.median(calls),
+        layers[0].packed.nbytes / read,
+    )
     print(
         f"Experts are read at {ours / 1e9:.1f} GB/s, {ours / plain:.0%} of a plain read's {plain / 1e9:.1f}."
     )
@@ -139,14 +146,16 @@ def report_reading(model: Any) -> None:
 
 def time_ours(name: str, model: Any) -> None:
     generate(model, 4096, 2)  # Warms up.
-    for num_prompt_tokens, num_tokens in ((128, 32), (4096, 1)):
-        report_speed(name, model, num_prompt_tokens, num_tokens)
+    report_speed(name, model, 4096, 1)
+    report_speed(name, model, 128, 16)
+    with Replay(model, 128):
+        report_speed(f"{name}, as `moesaic generate` runs it", model, 128, 128)
     report_reading(model)
     print(f"torch reserved at most {torch.cuda.max_memory_reserved() / 1e9:.2f} GB.", flush=True)
 
 
 def time_transformers(model: Any) -> None:
-    report_speed("transformers", model, 128, 3)  # A token takes seconds, so nothing is warmed up.
+    report_speed("transformers", model, 128, 5)  # A token takes seconds, so nothing is warmed up.
 
 
 def limit_gpu(gigabytes: float) -> int:

@@ -1,6 +1,7 @@
 """Experts whose weights stay in host memory, and whose tokens come from a GPU."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from moesaic._calls.layer import Tokens
 from moesaic._calls.ops import layer_for
 from moesaic._modules.moe import ExpertsModule, MoE
 from moesaic._native import device_spec
+from moesaic._offloading.capture import Runner, between_graphs
 from moesaic._offloading.pinned import copy_to_host
 from moesaic._offloading.streaming import fetch
 from moesaic._settings.arguments import check_tensors
@@ -61,18 +63,15 @@ class OffloadedMoE(MoE):
         if workspace is not None:
             raise ValueError("Offloaded experts run on either device, so take no workspace. Leave it out.")
         if torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                "Offloaded experts need the host in every call, so a CUDA graph cannot hold them. "
-                "Run the model without one, or load it without experts_device."
-            )
+            return self._run_on_host(x, topk_ids, topk_weights, out, between_graphs())
         if self.streams(topk_ids.numel()):
             layer, packed = layer_for(self._layer.recipe_text, x.device), fetch(self, x.device)
             expert_map = None if self.expert_map is None else self.expert_map.to(x.device)
             return layer.run_moe(packed, expert_map, x, topk_ids, topk_weights, out, None)
-        return self._run_on_host(x, topk_ids, topk_weights, out)
+        return self._run_on_host(x, topk_ids, topk_weights, out, lambda call: call())
 
     def _run_on_host(
-        self, x: Tokens, ids: torch.Tensor, weights: torch.Tensor, out: torch.Tensor | None
+        self, x: Tokens, ids: torch.Tensor, weights: torch.Tensor, out: torch.Tensor | None, run: Runner
     ) -> torch.Tensor:
         """Copies that do not block go through pinned memory, so one wait serves them all."""
         gpu = x.device
@@ -84,11 +83,14 @@ class OffloadedMoE(MoE):
                 f"on {gpu}. Leave it out."
             )
         x = x._map(_to_host) if isinstance(x, QuantizedTensor) else _to_host(x)
-        ids, weights = _to_host(ids), _to_host(weights)
         y = torch.empty(shape, dtype=dtype, device=CPU, pin_memory=True)
-        torch.cuda.current_stream(gpu).synchronize()
-        super().forward(x, ids, weights, out=y)
+        run(partial(self._run_once_copied, gpu, x, _to_host(ids), _to_host(weights), out=y))
         return y.to(gpu, non_blocking=True) if out is None else out.copy_(y, non_blocking=True)
+
+    def _run_once_copied(self, gpu: torch.device, *inputs: Any, out: torch.Tensor) -> None:
+        # torch's sync debug mode allows this kind of wait, so it finds only those that would spoil a capture.
+        torch.cuda.current_stream(gpu).record_event().synchronize()
+        super().forward(*inputs, out=out)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """It stays where it is when the model is moved."""

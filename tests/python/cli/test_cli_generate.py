@@ -81,14 +81,18 @@ def graphs(device, monkeypatch):
     monkeypatch.setattr(_replay, "_MAX_STEPS", 4)
     if device.type == "cpu":
         monkeypatch.setattr(_replay, "_may_capture", lambda model: True)
-        monkeypatch.setattr(_replay, "_capture", lambda step: lambda: step().logits)
+        monkeypatch.setattr(_replay, "capture", lambda step: step)
         monkeypatch.setattr(_replay, "_refusing_to_wait", contextlib.nullcontext)
 
 
 @pytest.mark.usefixtures("graphs")
 @pytest.mark.parametrize("name", ["qwen3_moe", "granitemoe", "deepseek_v3", "mixtral"])
-def test_graphs_give_the_models_logits_and_leave_its_cache(name, device, tmp_path):
-    model = ms.from_pretrained(save(family(name), tmp_path), "nvfp4", device=device)
+@pytest.mark.parametrize("experts_device", [None, "cpu"])
+def test_graphs_give_the_models_logits_and_leave_its_cache(name, experts_device, device, tmp_path):
+    if experts_device and device.type == "cpu":
+        pytest.skip("Only a model on a GPU offloads its experts.")
+    folder = save(family(name), tmp_path)
+    model = ms.from_pretrained(folder, "nvfp4", device=device, experts_device=experts_device)
     settings = {"max_new_tokens": 11, "return_dict_in_generate": True, "output_logits": True}
     with _replay.Replay(model, 11) as replay:
         output = model.generate(torch.tensor([[4, 7, 9]], device=device), **settings)
@@ -131,7 +135,7 @@ def test_generate_offloads_experts(moesaic, folder):
     expected = model.generate(torch.tensor([[4, 7]], device="cuda"), max_new_tokens=6)[0, 2:]
     assert answers(outcome) == [expected.tolist()]
     assert "The experts of 2 of 2 layers are in host memory." in outcome.err
-    assert "CUDA graph" not in outcome.err
+    assert "with a CUDA graph" in outcome.err
 
 
 def test_generate_names_what_is_wrong(moesaic, folder, monkeypatch, tmp_path):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import moesaic as ms
 from moesaic._offloading import placement, streaming
+from moesaic._offloading.capture import capture
 from moesaic._offloading.experts import OffloadedMoE
 from moesaic._offloading.pinned import copy_to_host
 from moesaic._offloading.placement import Sizes, place
@@ -282,6 +283,24 @@ def test_a_compiled_model_calls_its_offloaded_experts_eagerly(folder, streams):
     model = offloaded(folder, "nvfp4", num_hidden_layers=1)
     streams(True)
     assert torch.equal(logits(torch.compile(model, backend="eager")), logits(model))
+
+
+@gpu
+def test_a_captured_step_calls_its_offloaded_experts_between_graphs(folder, streams):
+    layers, inputs = experts_of(offloaded(folder, "nvfp4")), batch(3)
+    streams(False)
+
+    def step():
+        x, ids, weights = inputs
+        for layer in layers:
+            x = x + layer(x.tanh(), ids.flip(0), weights / 2)
+        return x
+
+    replay = capture(step)
+    for num_tokens in (4, 5):
+        for tensor, new in zip(inputs, batch(num_tokens), strict=True):
+            tensor.copy_(new[:3])
+        assert torch.equal(replay(), step())
 
 
 @gpu

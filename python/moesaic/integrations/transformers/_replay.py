@@ -1,4 +1,4 @@
-"""Has transformers' `generate` decode one sequence by replaying a CUDA graph, where the model allows.
+"""Has transformers' `generate` decode one sequence by replaying CUDA graphs, where the model allows.
 
 The prompt is read as ever, into a cache that grows. The steps after it run on a static copy of that cache,
 and give it their keys and values at the end.
@@ -13,14 +13,18 @@ from typing import Any
 
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from moesaic._offloading.experts import OffloadedMoE
+from moesaic._offloading.capture import capture
 
 # Later releases call it so, and warn of the old name.
 CACHE = "cache" if hasattr(GenerateDecoderOnlyOutput, "cache") else "past_key_values"
 
 _MAX_STEPS = 1024  # For one graph, since each step's attention reads all of the static cache.
+
+# cuDNN's attention makes a plan for each new length, which takes 40 ms. A graph has only one length.
+_FOR_GROWING_CACHE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def has_only_full_attention(cache: Any) -> bool:
@@ -64,7 +68,8 @@ class Replay:
             else:
                 self._output.logits = self._steps.first_logits
                 return copy.copy(self._output)
-        self._output = self._forward(**inputs)
+        with sdpa_kernel(_FOR_GROWING_CACHE):
+            self._output = self._forward(**inputs)
         return self._output
 
     def _end_steps(self) -> None:
@@ -85,10 +90,10 @@ class _Steps:
             self._static.update(layer.keys, layer.values, idx)
         inputs = inputs | {CACHE: self._static, "attention_mask": None}
         self._tensors = {key: each.clone() for key, each in inputs.items() if isinstance(each, torch.Tensor)}
-        self._step = functools.partial(forward, **inputs | self._tensors)
+        self._step = functools.partial(_logits, forward, inputs | self._tensors)
         self._replay: Callable[[], torch.Tensor] | None = None
         with _refusing_to_wait():
-            self.first_logits = self._step().logits
+            self.first_logits = self._step()
         self._length += 1
 
     def is_full(self) -> bool:
@@ -97,7 +102,7 @@ class _Steps:
     def replay(self, inputs: dict[str, Any]) -> torch.Tensor:
         for key, tensor in self._tensors.items():
             tensor.copy_(inputs[key])
-        self._replay = self._replay or _capture(self._step)
+        self._replay = self._replay or capture(self._step)
         logits = self._replay()
         self._length += 1
         return logits
@@ -109,19 +114,12 @@ class _Steps:
 
 
 def _may_capture(model: Any) -> bool:
-    is_offloaded = any(isinstance(module, OffloadedMoE) for module in model.modules())
-    return bool(model.device.type == "cuda" and model._can_compile_fullgraph and not is_offloaded)
+    return bool(model.device.type == "cuda" and model._can_compile_fullgraph)
 
 
-def _capture(step: Callable[[], Any]) -> Callable[[], torch.Tensor]:
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        logits: torch.Tensor = step().logits
-
-    def replay() -> torch.Tensor:
-        graph.replay()
-        return logits
-
-    return replay
+def _logits(forward: Any, inputs: dict[str, Any]) -> torch.Tensor:
+    logits: torch.Tensor = forward(**inputs).logits
+    return logits
 
 
 @contextmanager
