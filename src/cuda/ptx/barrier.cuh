@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cuda/ptx>
 
+#include "common/build_info.h"
 #include "cuda/ptx/chip.cuh"
 
 namespace moesaic::ptx {
@@ -72,7 +73,9 @@ struct NamedBarrier {
 template <int kId, int kNumThreads>
 struct UnalignedBarrier {
   static __device__ void sync() {
-    asm volatile("barrier.sync %0, %1;" ::"n"(kId), "n"(kNumThreads) : "memory");
+    // Now and then, racecheck misses a warp's part in a single one.
+    for (int pass = 0; pass < (build::kForRacecheck ? 2 : 1); ++pass)
+      asm volatile("barrier.sync %0, %1;" ::"n"(kId), "n"(kNumThreads) : "memory");
   }
   static __device__ bool all(bool is_true) {
     uint32_t result = 0;
