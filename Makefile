@@ -53,6 +53,8 @@ PACKAGE := $(or $(wildcard $(WITH_TESTS)),$(STAMP)-tests-OFF)
 .PHONY: run bench doctor package test test-gpu racecheck test-sanitized test-arm engines-wheel test-vllm test-sglang
 .PHONY: lint lint-sass wheel clean
 .NOTPARALLEL:
+# Or make would try to build the folder src/cuda/layer from a newer src/cuda/layer.cpp.
+.SUFFIXES:
 
 run bench doctor: $(PACKAGE)
 	$(BIN)/moesaic $@ $(ARGS)
