@@ -7,7 +7,8 @@ moesaic_configure_target(moesaic_tests)
 target_compile_definitions(moesaic_tests PRIVATE MOESAIC_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
 target_compile_definitions(moesaic_tests PRIVATE $<$<BOOL:${MOESAIC_WITH_CUDA}>:MOESAIC_HAS_CUTE>)
 target_link_libraries(moesaic_tests PRIVATE moesaic GTest::gmock GTest::gtest_main)
-gtest_discover_tests(moesaic_tests DISCOVERY_MODE PRE_TEST)
+# The default limit for listing the tests, 5 s, is too short on a busy machine at the low priority that .ci/run uses.
+gtest_discover_tests(moesaic_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 900)
 
 # The example is built as a user would build it: on its own, against an installed copy.
 set(prefix "${CMAKE_CURRENT_BINARY_DIR}/installed")
