@@ -46,7 +46,7 @@ void check_and_quantize(const TensorView& values, const QuantizedView& out, bool
 
   const Quantizer quantizer{source.as_stack(), result.as_stack(), is_scale_given};
   if (values.device.type == DeviceType::kCpu) {
-    cpu::quantize(quantizer, cpu::supported_instruction_sets().back().quantize_steps);
+    cpu::quantize(quantizer, cpu::supported_instruction_sets().back().convert_steps);
   } else if constexpr (build::kWithCuda) {
     gpu::quantize(quantizer, {values.device.index, stream});
   }

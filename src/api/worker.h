@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "common/build_info.h"
+#include "cpu/instruction_set.h"
 #include "cpu/pack.h"
 #include "cuda/convert.h"
 #include "format/convert.h"
@@ -54,7 +55,7 @@ class Worker {
     if constexpr (build::kWithCuda) {
       if (is_gpu_) return gpu::clear(bytes, num_bytes, queue_);
     }
-    std::memset(bytes, 0, num_bytes);
+    cpu::clear(bytes, num_bytes);
   }
 
   template <class Pass>
@@ -62,7 +63,7 @@ class Worker {
     if constexpr (build::kWithCuda) {
       if (is_gpu_) return gpu::for_each(pass, queue_);
     }
-    cpu::for_each(pass, pass.extent().size() * (kAtomK / kRunLength));
+    run_on_cpu(pass);
   }
 
   void wait() const {
@@ -72,6 +73,13 @@ class Worker {
   }
 
  private:
+  static void run_on_cpu(const PackRows& pass) {
+    cpu::pack(pass, cpu::supported_instruction_sets().back().convert_steps);
+  }
+  static void run_on_cpu(const FinishRows& pass) {
+    cpu::for_each(pass, pass.extent().size() * (kAtomK / kRunLength));
+  }
+
   void copy_to_host(void* destination, const void* source, size_t num_bytes) const {
     if constexpr (build::kWithCuda) {
       if (is_gpu_) return gpu::copy_to_host(destination, source, num_bytes, queue_);

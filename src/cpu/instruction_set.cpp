@@ -16,11 +16,11 @@ namespace {
 #ifdef __x86_64__
 
 constexpr std::array kSets = {
-    InstructionSet{"SSE2", kLoopBaseline, kEpilogueBaseline, kQuantizeBaseline},
-    InstructionSet{"AVX2", kLoopAvx2, kEpilogueAvx2, kQuantizeAvx2},
-    InstructionSet{"AVX-512", kLoopAvx512, kEpilogueAvx512, kQuantizeAvx2},
-    InstructionSet{"AVX-512-BF16", kLoopAvx512, kEpilogueAvx512, kQuantizeAvx2, &kLoopBf16, is_exact_in_bf16},
-    InstructionSet{"AMX", kLoopAvx512, kEpilogueAvx512, kQuantizeAvx2, &kLoopAmx, has_bf16_codes}};
+    InstructionSet{"SSE2", kLoopBaseline, kEpilogueBaseline, kConvertBaseline},
+    InstructionSet{"AVX2", kLoopAvx2, kEpilogueAvx2, kConvertAvx2},
+    InstructionSet{"AVX-512", kLoopAvx512, kEpilogueAvx512, kConvertAvx2},
+    InstructionSet{"AVX-512-BF16", kLoopAvx512, kEpilogueAvx512, kConvertAvx2, &kLoopBf16, is_exact_in_bf16},
+    InstructionSet{"AMX", kLoopAvx512, kEpilogueAvx512, kConvertAvx2, &kLoopAmx, has_bf16_codes}};
 
 // Linux lends the tile registers only to a process that has asked for them, and may refuse.
 bool may_use_amx() {
@@ -45,15 +45,15 @@ int count_supported() {
 
 #elif defined(__aarch64__)
 
-constexpr std::array kSets = {InstructionSet{"NEON", kLoopBaseline, kEpilogueBaseline, kQuantizeBaseline},
-                              InstructionSet{"NEON-BF16", kLoopBaseline, kEpilogueBaseline, kQuantizeBaseline,
+constexpr std::array kSets = {InstructionSet{"NEON", kLoopBaseline, kEpilogueBaseline, kConvertBaseline},
+                              InstructionSet{"NEON-BF16", kLoopBaseline, kEpilogueBaseline, kConvertBaseline,
                                              &kLoopBf16, is_exact_in_bf16}};
 
 int count_supported() { return (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0 ? 2 : 1; }
 
 #else
 
-constexpr std::array kSets = {InstructionSet{"generic", kLoopBaseline, kEpilogueBaseline, kQuantizeBaseline}};
+constexpr std::array kSets = {InstructionSet{"generic", kLoopBaseline, kEpilogueBaseline, kConvertBaseline}};
 
 int count_supported() { return 1; }
 

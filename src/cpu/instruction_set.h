@@ -1,10 +1,10 @@
-// The instruction sets that the main loop and quantising are compiled for.
+// The instruction sets that the main loop, quantising and packing are compiled for.
 #pragma once
 
 #include <span>
 #include <string_view>
 
-#include "cpu/quantize_steps.h"
+#include "cpu/convert_steps.h"
 #include "cpu/strip.h"
 
 namespace moesaic::cpu {
@@ -13,7 +13,7 @@ struct InstructionSet {
   std::string_view name;
   const MainLoop& fp32_loop;
   const Epilogue& epilogue;
-  const QuantizeSteps& quantize_steps;
+  const ConvertSteps& convert_steps;
   const MainLoop* bf16_loop = nullptr;
   bool (*is_for_bf16_loop)(Packing packing) = nullptr;
 

@@ -1,9 +1,11 @@
-// Checking and packing weights on the CPU, a row at a time. These overload the loops of format/convert.h, and
-// give what those would.
+// Checking and packing weights on the CPU, a row at a time. These give what the loops of
+// format/convert.h would.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
+#include "cpu/convert_steps.h"
 #include "format/inspect.h"
 #include "format/pack.h"
 
@@ -11,6 +13,9 @@ namespace moesaic::cpu {
 
 int64_t least(const FindBadWeight& search);
 
-void for_each(const PackRows& pass, int64_t num_runs);
+void pack(const PackRows& pass, const ConvertSteps& steps);
+
+// On every thread, since new memory takes its page faults here.
+void clear(std::byte* bytes, size_t num_bytes);
 
 }  // namespace moesaic::cpu

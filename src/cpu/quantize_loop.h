@@ -12,7 +12,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "cpu/quantize_steps.h"
+#include "cpu/convert_steps.h"
 #include "cpu/vectors.h"
 #include "format/quantize.h"
 
@@ -20,6 +20,8 @@ namespace moesaic::cpu {
 inline namespace MOESAIC_CPU_TARGET {
 
 constexpr int kPieceLength = 512;
+// Of integers, short of a whole row. It fills whole vectors of codes.
+constexpr int kLongestGroup = kGroupBlocks[1].columns();
 
 using Integers [[gnu::vector_size(kLanes * 4)]] = int32_t;  // SSE2 compares only signed ones.
 
@@ -108,10 +110,32 @@ void scale_blocks(const MatrixStack& out, StackIndex first, Piece& piece) {
   piece.by_reciprocal = block_scale(kRule, 1, 1).by_reciprocal;
 }
 
+// For groups of integers that lie within a piece. It writes their scales.
+inline void scale_groups(const MatrixStack& out, StackIndex first, Piece& piece) {
+  const int size = static_cast<int>(out.block.columns());
+  piece.units.fill(1), piece.by_reciprocal = false;
+  for (int k = 0; k < piece.length; k += size) {
+    uint32_t bits = 0;
+    for (int idx = k; idx < k + size; ++idx) bits = std::max(bits, magnitude_bits(piece.values[idx]));
+    const BlockScale scale = integer_scale(out.middle_code(), std::bit_cast<float>(bits));
+    store_scale(out, {first.matrix, first.row, first.column + k}, scale);
+    std::fill_n(&piece.units[k / kRunLength], size / kRunLength, scale.unit);
+  }
+}
+
+// integer_code().
+template <int kMiddleCode>
+Integers encode_integers(Floats values) {
+  constexpr float kRounder = 0x1.8p23F, kMiddle = kMiddleCode;
+  const Floats least = Floats{} - kMiddle, above_least = values > least ? values : least;
+  const Floats rounded = minimum(above_least, Floats{} + (kMiddle - 1)) + kRounder;
+  return bits_as<Integers>(rounded) - (std::bit_cast<int32_t>(kRounder) - kMiddleCode);
+}
+
 // e2m1_code() or e4m3_code(). Adding a power of two whose last bit is worth one step of the value's binade
 // does the rounding, and leaves the count of steps in the low bits. Subnormals have the first binade's step.
 template <bool kIsFp4>
-Integers encode(Floats values) {
+Integers encode_floats(Floats values) {
   constexpr int kMantissaBits = kIsFp4 ? 1 : 3, kSignBit = kIsFp4 ? 3 : 7, kDropped = 23 - kMantissaBits;
   constexpr auto kLargest = std::bit_cast<int32_t>(kIsFp4 ? kE2m1Max : kE4m3Max);
   constexpr auto kLeastNormal = std::bit_cast<int32_t>(kIsFp4 ? 1.0F : 0x1p-6F);
@@ -135,7 +159,7 @@ Narrow narrowed(Wide first, Wide second) {
 }
 
 // The piece's units become what in_units() multiplies or divides by.
-template <bool kIsFp4, bool kByReciprocal>
+template <Integers (*kEncode)(Floats), bool kHasNibbles, bool kByReciprocal>
 void write_codes(const MatrixStack& out, StackIndex first, Piece& piece) {
   for (int run = 0; run < piece.padded_length / kRunLength; ++run) {
     const float unit = piece.units[run];
@@ -144,18 +168,18 @@ void write_codes(const MatrixStack& out, StackIndex first, Piece& piece) {
   const auto codes = [&](int run, int k) {
     const auto values = load<Floats>(&piece.values[run * kRunLength + k]);
     const float unit = piece.units[run + k / kRunLength];
-    return encode<kIsFp4>(kByReciprocal ? values * unit : values / unit);
+    return kEncode(kByReciprocal ? values * unit : values / unit);
   };
   const auto as_bytes = [&](int run, int k) {
     return narrowed<Bytes>(narrowed<Halves>(codes(run, k), codes(run, k + kLanes)),
                            narrowed<Halves>(codes(run, k + 2 * kLanes), codes(run, k + 3 * kLanes)));
   };
-  constexpr int kByteCodes = kIsFp4 ? 2 : 1, kVectorCodes = kByteCodes * int{sizeof(Bytes)};
+  constexpr int kByteCodes = kHasNibbles ? 2 : 1, kVectorCodes = kByteCodes * int{sizeof(Bytes)};
   std::array<uint8_t, kPieceLength> bytes;
   for (int idx = 0; idx < ceil_div(piece.length, kVectorCodes); ++idx) {
     const int run = idx * (kVectorCodes / kRunLength);
     Bytes vector = as_bytes(run, 0);
-    if constexpr (kIsFp4) {
+    if constexpr (kHasNibbles) {
       const auto low = bits_as<Halves>(vector), high = bits_as<Halves>(as_bytes(run, sizeof(Bytes)));
       vector = narrowed<Bytes>(low | low >> 4, high | high >> 4);
     }
@@ -164,10 +188,23 @@ void write_codes(const MatrixStack& out, StackIndex first, Piece& piece) {
   store_bytes(bytes.data(), piece.length / kByteCodes, out.byte_of(first), out.data.strides.column);
 }
 
+inline void write_any_codes(const MatrixStack& out, StackIndex first, Piece& piece) {
+  switch (out.format) {
+    case Format::kInt4: return write_codes<encode_integers<8>, true, false>(out, first, piece);
+    case Format::kInt8: return write_codes<encode_integers<128>, false, false>(out, first, piece);
+    case Format::kNvfp4: return write_codes<encode_floats<true>, true, false>(out, first, piece);
+    case Format::kMxfp4: return write_codes<encode_floats<true>, true, true>(out, first, piece);
+    default:
+      return piece.by_reciprocal ? write_codes<encode_floats<false>, false, true>(out, first, piece)
+                                 : write_codes<encode_floats<false>, false, false>(out, first, piece);
+  }
+}
+
 inline void quantize_part(const Quantizer& quantizer, RowPart part, const BlockScale& scale) {
   const MatrixStack& out = quantizer.out;
+  const bool has_inner_scales = !has_outer_scales(quantizer);
   const int padding_step =
-      has_float_scales(quantizer.rule) ? int{sizeof(Bytes)} : kLanes * block_size(quantizer.rule);
+      has_inner_scales && !is_integer(out.format) ? kLanes * block_size(quantizer.rule) : kLongestGroup;
   Piece piece;
   for (int64_t done = 0; done < part.length; done += kPieceLength) {
     const StackIndex first{part.first.matrix, part.first.row, part.first.column + done};
@@ -177,23 +214,18 @@ inline void quantize_part(const Quantizer& quantizer, RowPart part, const BlockS
                    [&](int64_t idx, float value) { piece.values[idx] = value; });
     std::fill(piece.values.begin() + piece.length, piece.values.begin() + piece.padded_length, 0.0F);
 
-    switch (quantizer.rule) {
-      case InputFormat::kNvfp4: scale_blocks<InputFormat::kNvfp4>(out, first, piece); break;
-      case InputFormat::kMxfp4: scale_blocks<InputFormat::kMxfp4>(out, first, piece); break;
-      case InputFormat::kMxfp8: scale_blocks<InputFormat::kMxfp8>(out, first, piece); break;
-      case InputFormat::kNone:
-      case InputFormat::kFp8Block:
-      case InputFormat::kFp8BlockUe8m0:
-      case InputFormat::kFp8Channel:
-      case InputFormat::kFp8Tensor: piece.units.fill(scale.unit); piece.by_reciprocal = scale.by_reciprocal;
-    }
-    if (out.has_fp4_codes()) {
-      piece.by_reciprocal ? write_codes<true, true>(out, first, piece)
-                          : write_codes<true, false>(out, first, piece);
+    if (!has_inner_scales) {
+      piece.units.fill(scale.unit), piece.by_reciprocal = scale.by_reciprocal;
+    } else if (is_integer(out.format)) {
+      scale_groups(out, first, piece);
+    } else if (out.format == Format::kNvfp4) {
+      scale_blocks<InputFormat::kNvfp4>(out, first, piece);
+    } else if (out.format == Format::kMxfp4) {
+      scale_blocks<InputFormat::kMxfp4>(out, first, piece);
     } else {
-      piece.by_reciprocal ? write_codes<false, true>(out, first, piece)
-                          : write_codes<false, false>(out, first, piece);
+      scale_blocks<InputFormat::kMxfp8>(out, first, piece);
     }
+    write_any_codes(out, first, piece);
   }
 }
 

@@ -54,6 +54,7 @@ using Halves [[gnu::vector_size(kLanes * 4)]] = uint16_t;
 using SignedHalves [[gnu::vector_size(kLanes * 4)]] = int16_t;
 using Bytes [[gnu::vector_size(kLanes * 4)]] = uint8_t;
 using DoubleWords [[gnu::vector_size(kLanes * 4)]] = uint64_t;
+using FourWords [[gnu::vector_size(16)]] = uint32_t;
 
 template <class Value>
 Value load(const void* address) {
@@ -66,7 +67,6 @@ Value load(const void* address) {
 template <int kCount = kLanes>
 auto load_in_fours(const auto& address_of, int first = 0) {
   if constexpr (kCount == 4) {
-    using FourWords [[gnu::vector_size(16)]] = uint32_t;
     return load<FourWords>(address_of(first));
   } else {
     const auto low = load_in_fours<kCount / 2>(address_of, first);

@@ -37,6 +37,8 @@ class IntegerGroup {
     zero_ = row.zero(place) ^ flip_;
   }
 
+  [[nodiscard]] constexpr bool is_kept() const { return is_kept_; }
+  [[nodiscard]] constexpr bool is_flipped() const { return flip_ != 0; }
   [[nodiscard]] constexpr uint32_t scale_bits() const { return scale_bits_; }
   [[nodiscard]] constexpr uint32_t zero() const { return zero_; }
 

@@ -49,15 +49,18 @@ struct Matrices {
   Format format;
   StackIndex shape;
   ScaleBlock block = traits_of(format).block;
-  Buffer data{}, scales{}, global_scales{};
+  Buffer data{}, scales{}, global_scales{}, zeros{};
 
-  MatrixStack stack() { return {format, shape, block, data.stack(), scales.stack(), global_scales.stack()}; }
+  MatrixStack stack() {
+    return {format, shape, block, data.stack(), scales.stack(), global_scales.stack(), zeros.stack()};
+  }
 };
 
 Matrices blank_matrices(Format format, StackIndex shape, Random& random, bool may_be_tokens = false) {
   Matrices matrices{format, shape};
   const FormatTraits traits = traits_of(format);
   if (format == Format::kFp8Block && may_be_tokens && random() % 2 == 0) matrices.block.log2_rows = 0;
+  if (is_integer(format)) matrices.block = kGroupBlocks[random() % kGroupBlocks.size()];
   matrices.data = {
       {shape.matrix, shape.row, shape.column / (traits.code_bits == 4 ? 2 : 1)}, traits.data_dtype, random};
   if (has_stored_scale(traits.rule)) matrices.global_scales = {{shape.matrix, 1, 1}, DType::kFp32, random};
@@ -65,9 +68,10 @@ Matrices blank_matrices(Format format, StackIndex shape, Random& random, bool ma
     const bool is_ue8m0 = is_mx(format) || (format == Format::kFp8Block && random() % 2 == 0);
     const DType dtype = format == Format::kNvfp4 ? DType::kFloat8E4m3
                         : is_ue8m0               ? DType::kUint8
+                        : is_integer(format)     ? any_of(random, {DType::kBf16, DType::kFp32})
                                                  : DType::kFp32;
     StackIndex blocks = matrices.stack().num_blocks();
-    if (format == Format::kFp8Channel) blocks.column = 1;  // Also where rows are empty.
+    if (matrices.block.log2_columns == ScaleBlock::kWhole) blocks.column = 1;  // Also where rows are empty.
     matrices.scales = {blocks, dtype, random};
   }
   return matrices;
@@ -84,8 +88,8 @@ StackIndex any_shape(Format format, Random& random) {
   return {any_of(random, {1, 2}), any_of(random, {1, 5, k > 300 ? 17 : 130}), k};
 }
 
-constexpr std::array kQuantized = {Format::kNvfp4,    Format::kMxfp4,      Format::kMxfp8,
-                                   Format::kFp8Block, Format::kFp8Channel, Format::kFp8Tensor};
+constexpr std::array kQuantized = {Format::kNvfp4,      Format::kMxfp4,     Format::kMxfp8, Format::kFp8Block,
+                                   Format::kFp8Channel, Format::kFp8Tensor, Format::kInt4,  Format::kInt8};
 
 void quantize_run_by_run(const Quantizer& quantizer) {
   constexpr ScaleBlock kMatrix{ScaleBlock::kWhole, ScaleBlock::kWhole};
@@ -104,7 +108,7 @@ void expect_same_bytes(Buffer& values, const Matrices& blank, bool is_scale_give
   quantize_run_by_run({values.stack(), expected.stack(), is_scale_given});
   for (const InstructionSet& set : supported_instruction_sets()) {
     Matrices found = blank;
-    quantize({values.stack(), found.stack(), is_scale_given}, set.quantize_steps);
+    quantize({values.stack(), found.stack(), is_scale_given}, set.convert_steps);
     EXPECT_TRUE(found.data.bytes == expected.data.bytes) << set.name;
     EXPECT_TRUE(found.scales.bytes == expected.scales.bytes) << set.name;
     EXPECT_TRUE(found.global_scales.bytes == expected.global_scales.bytes) << set.name;
@@ -136,13 +140,13 @@ Buffer any_values(StackIndex shape, Random& random) {
 }
 
 TEST(CpuQuantize, AnyTypeShapeAndStridesGiveTheDefinitionsBytes) {
-  for (int seed = 0; seed < 360; ++seed) {
+  for (int seed = 0; seed < 480; ++seed) {
     SCOPED_TRACE(seed);
     Random random(seed);
     const Format format = kQuantized[seed % kQuantized.size()];
     StackIndex shape = any_shape(format, random);
-    if (seed < 6) shape = {2, 200, 1408};  // Enough for threads.
-    if (seed >= 342) (seed < 348 ? shape.matrix : seed < 354 ? shape.row : shape.column) = 0;
+    if (seed < 8) shape = {2, 200, 1408};  // Enough for threads.
+    if (seed >= 456) (seed < 464 ? shape.matrix : seed < 472 ? shape.row : shape.column) = 0;
     Buffer values = any_values(shape, random);
     Matrices blank = blank_matrices(format, shape, random, /*may_be_tokens=*/true);
     const bool is_scale_given = !blank.global_scales.bytes.empty() && random() % 3 == 0;
@@ -161,7 +165,10 @@ TEST(CpuQuantize, NumbersOnAndBesideEveryTieRoundAsDefined) {
     Buffer values(shape, DType::kFp32, random);
     for_each_place(shape, [&](StackIndex place) {
       const auto bits = static_cast<uint32_t>((place.row << 19) + place.column % 3 - 1);
-      const float first = traits_of(format).code_bits == 4 ? kE2m1Max : kE4m3Max;
+      const bool has_nibbles = traits_of(format).code_bits == 4;
+      const float first = is_integer(format) ? (has_nibbles ? 7.5F : 127.5F)
+                          : has_nibbles      ? kE2m1Max
+                                             : kE4m3Max;
       values.stack().at<float>(place) = place.column % 16 == 0 ? first : std::bit_cast<float>(bits);
     });
     Matrices blank = blank_matrices(format, shape, random);
@@ -171,22 +178,30 @@ TEST(CpuQuantize, NumbersOnAndBesideEveryTieRoundAsDefined) {
   }
 }
 
-// They pass the checks. MX scales span those that packing must clamp.
-Matrices any_matrices(Format format, Random& random) {
-  Matrices matrices = blank_matrices(format, any_shape(format, random), random);
+// They pass the checks. MX scales span those that packing must clamp. Integers' have either sign, and some
+// are too small to keep.
+Matrices any_matrices(Format format, StackIndex shape, Random& random) {
+  Matrices matrices = blank_matrices(format, shape, random);
+  if (is_integer(format) && random() % 2 == 0)
+    matrices.zeros = {matrices.stack().num_blocks(), DType::kUint8, random};
   const MatrixStack stack = matrices.stack();
+  for (uint8_t& zero : matrices.zeros.bytes) zero = random() % (2 * stack.middle_code());
   for (uint8_t& byte : matrices.data.bytes) {
     byte = static_cast<uint8_t>(random());
     if (!is_quantized(format)) byte &= 0xBF;
-    if (!stack.has_fp4_codes() && is_e4m3_nan(byte)) byte = 0;
+    if (stack.data.dtype == DType::kFloat8E4m3 && is_e4m3_nan(byte)) byte = 0;
   }
   for (int64_t idx = 0; stack.global_scales.is_present() && idx < stack.shape.matrix; ++idx) {
     stack.global_scales.at<float>({idx, 0, 0}) = 0.5F + static_cast<float>(idx);
   }
   if (!stack.scales.is_present()) return matrices;
   for_each_place(stack.num_blocks(), [&](StackIndex block) {
+    auto scale = static_cast<float>(random() % 100);
+    if (is_integer(format)) scale *= any_of(random, {0.01F, -0.01F, 1e-5F, -1e-11F});
     if (stack.scales.dtype == DType::kFp32) {
-      stack.scales.at<float>(block) = static_cast<float>(random() % 100);
+      stack.scales.at<float>(block) = scale;
+    } else if (stack.scales.dtype == DType::kBf16) {
+      stack.scales.at<uint16_t>(block) = bf16_code(scale);
     } else if (format == Format::kNvfp4) {
       stack.scales.at<uint8_t>(block) = random() % 8 == 0 ? any_of(random, {0, 0x80}) : random() % 0x7F;
     } else {
@@ -197,27 +212,32 @@ Matrices any_matrices(Format format, Random& random) {
 }
 
 TEST(CpuPack, RowsArePackedAsTheirAtomsWouldBe) {
-  for (int seed = 0; seed < 240; ++seed) {
+  for (int seed = 0; seed < 320; ++seed) {
     Random random(seed);
     const Format format = kQuantized[seed % kQuantized.size()];
-    Matrices matrices = any_matrices(format, random);
-    const StackIndex shape = matrices.shape;
+    const StackIndex shape =
+        seed < 8 ? StackIndex{2, 200, 1408} : any_shape(format, random);  // Enough for threads.
+    Matrices matrices = any_matrices(format, shape, random);
     const bool is_gated = random() % 2 == 0;
     const ExpertLayout layout =
         expert_layout({.kind = is_gated ? LayerKind::kGatedExperts : LayerKind::kUngatedExperts,
-                       .atom = atom_shape(packing_for(format, InputFormat::kNone)),
+                       .atom = atom_shape(packing_for(format, InputFormat::kNone, shape.column,
+                                                      /*has_small_groups=*/matrices.block.columns() == 32)),
                        .hidden = static_cast<int>(shape.column),
                        .intermediate = static_cast<int>(shape.row),
                        .num_experts = static_cast<int>(shape.matrix),
                        .has_row_scales = format == Format::kFp8Channel || random() % 4 == 0,
                        .has_fc1_biases = random() % 4 == 0});
     Buffer biases({shape.matrix, shape.row, 1}, DType::kFp32, random);
-    std::vector<std::byte> expected(shape.matrix * layout.expert_bytes), found = expected;
+    std::vector<std::byte> expected(shape.matrix * layout.expert_bytes);
+    std::vector found(supported_instruction_sets().size(), expected);
     for (int parity = 0; parity < 2; ++parity) {
       PackRows pass{.matrices = matrices.stack(),
                     .biases = biases.stack(),
                     .input_scales = {},
-                    .scale_offset = is_mx(format) ? any_of(random, {0, 9, 120}) : 0,
+                    .scale_offset = is_mx(format)        ? any_of(random, {0, 9, 120})
+                                    : is_integer(format) ? any_of(random, {0, 3})
+                                                         : 0,
                     .first_row = is_gated ? 0 : parity,
                     .row_step = is_gated ? 1 : 2,
                     .first_packed_row = parity,
@@ -225,10 +245,24 @@ TEST(CpuPack, RowsArePackedAsTheirAtomsWouldBe) {
                     .gemm = layout.fc1,
                     .packed = expected.data()};
       for_each_place(pass.extent(), pass);
-      pass.packed = found.data();
-      for_each(pass, seed < 6 ? kMinParallelRuns : 0);
+      for (size_t idx = 0; idx < found.size(); ++idx) {
+        pass.packed = found[idx].data();
+        pack(pass, supported_instruction_sets()[idx].convert_steps);
+      }
     }
-    EXPECT_TRUE(found == expected) << "Seed " << seed;
+    for (size_t idx = 0; idx < found.size(); ++idx) {
+      EXPECT_TRUE(found[idx] == expected)
+          << "Seed " << seed << ", " << supported_instruction_sets()[idx].name;
+    }
+  }
+}
+
+TEST(CpuPack, ClearingReachesTheLastByteAndNoFurther) {
+  for (const size_t num_bytes : {0, 5, (6 << 20) + 3}) {
+    std::vector bytes(num_bytes + 2, std::byte{1});
+    clear(&bytes[1], num_bytes);
+    EXPECT_EQ(std::ranges::count(bytes, std::byte{0}), num_bytes);
+    EXPECT_EQ(bytes.front() & bytes.back(), std::byte{1});
   }
 }
 
@@ -238,7 +272,7 @@ TEST(CpuPack, TheSameBadWeightIsFoundAsRunByRun) {
   for (int seed = 0; seed < kSeeds; ++seed) {
     Random random(seed);
     const Format format = seed % 8 < 6 ? kQuantized[seed % 8] : seed % 2 == 0 ? Format::kBf16 : Format::kFp16;
-    Matrices matrices = any_matrices(format, random);
+    Matrices matrices = any_matrices(format, any_shape(format, random), random);
     for (Buffer* buffer : {&matrices.data, &matrices.scales, &matrices.global_scales}) {
       for (int count = any_of(random, {0, 1, 4}); count > 0 && !buffer->bytes.empty(); --count) {
         const size_t idx = random() % buffer->bytes.size();

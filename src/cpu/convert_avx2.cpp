@@ -1,4 +1,5 @@
-// Quantising with the instruction set that every processor of this architecture has.
+// Quantising and packing with AVX2, which also serves processors with AVX-512.
+#include "cpu/pack_loop.h"
 #include "cpu/quantize_loop.h"
 
 namespace moesaic::cpu {
@@ -12,8 +13,12 @@ namespace {
   quantize_part(quantizer, part, scale);
 }
 
+[[gnu::flatten]] void pack(const PackRows& pass, StackIndex first, int packed_row) {
+  pack_row(pass, first, packed_row);
+}
+
 }  // namespace
 
-const QuantizeSteps kQuantizeBaseline{find, write};
+const ConvertSteps kConvertAvx2{find, write, pack};
 
 }  // namespace moesaic::cpu

@@ -1,4 +1,5 @@
-// Quantising with AVX2, which also serves processors with AVX-512.
+// Quantising and packing with the instruction set that every processor of this architecture has.
+#include "cpu/pack_loop.h"
 #include "cpu/quantize_loop.h"
 
 namespace moesaic::cpu {
@@ -12,8 +13,12 @@ namespace {
   quantize_part(quantizer, part, scale);
 }
 
+[[gnu::flatten]] void pack(const PackRows& pass, StackIndex first, int packed_row) {
+  pack_row(pass, first, packed_row);
+}
+
 }  // namespace
 
-const QuantizeSteps kQuantizeAvx2{find, write};
+const ConvertSteps kConvertBaseline{find, write, pack};
 
 }  // namespace moesaic::cpu
