@@ -51,9 +51,8 @@ class Layer:
 
     def new_packed(self) -> torch.Tensor:
         row_bytes = lib.layer_packed_bytes(self.handles[self.dtype])
-        return prefer_huge_pages(
-            torch.empty(self._num_experts, row_bytes, dtype=torch.uint8, device=self.device)
-        )
+        packed = torch.empty(self._num_experts, row_bytes, dtype=torch.uint8, device=self.device)
+        return prefer_huge_pages(packed)
 
     def pack(self, weights: MoeWeights | LinearWeights, packed: torch.Tensor) -> None:
         lib.layer_pack(self.handles[self.dtype], weights.fields(self.device), packed)

@@ -9,7 +9,8 @@ from moesaic._modules.precision import KeepsFp32
 from moesaic._modules.router import logits_of
 from moesaic._modules.shared_experts import SharedExperts
 from moesaic._settings.activation import Activation
-from moesaic._weights.experts import STORED_SCALE_FORMATS, activate, encode, token_dtype
+from moesaic._weights.experts import activate, encode, token_dtype
+from moesaic._weights.quantized import STORED_SCALE_FORMATS
 
 
 class LinearMlp(KeepsFp32):

@@ -17,8 +17,7 @@ from moesaic._parallel.ranks import ProcessRanks
 from moesaic._parallel.roll_call import RollCall
 from moesaic._parallel.transport import Batch, Limits, Spread, stored_input_scale
 from moesaic._settings.config import PLAIN_FORMATS
-from moesaic._weights.experts import STORED_SCALE_FORMATS
-from moesaic._weights.quantized import QuantizedTensor, quantize_tokens
+from moesaic._weights.quantized import STORED_SCALE_FORMATS, QuantizedTensor, quantize_tokens
 
 
 class AllToAllTransport:

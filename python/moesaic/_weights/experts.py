@@ -5,15 +5,12 @@ from typing import NamedTuple
 
 import torch
 
-from moesaic._native import lib
 from moesaic._settings.activation import Activation
 from moesaic._settings.config import PLAIN_FORMATS
 from moesaic._weights.matrices import Matrices
 from moesaic._weights.quantized import QuantizedTensor, quantize
 
 PLAIN_DTYPES = {name: dtype for dtype, name in PLAIN_FORMATS.items()}
-# As input formats, these need calibrating.
-STORED_SCALE_FORMATS = tuple(str(name) for name, has_stored_scale in lib.input_formats() if has_stored_scale)
 
 
 class ExpertWeights(NamedTuple):

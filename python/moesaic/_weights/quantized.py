@@ -49,6 +49,8 @@ def _format_of(name: str, bits: int, is_integer: bool, rows: int, columns: int, 
 _FORMATS = {str(name): _format_of(name, *traits) for name, *traits in lib.quantized_formats()}
 QUANTIZED_FORMATS = tuple(_FORMATS)
 INTEGER_FORMATS = tuple(name for name, traits in _FORMATS.items() if traits.is_integer)
+# These have a scale for a whole matrix. As input formats, they need calibrating.
+STORED_SCALE_FORMATS = tuple(str(name) for name, has_stored_scale in lib.input_formats() if has_stored_scale)
 
 Fields = tuple[str, torch.Tensor, torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
 
@@ -328,7 +330,7 @@ def _as_global_scale(
 
 def _matrix_scales(scale: torch.Tensor | float | None, w: torch.Tensor, format: str) -> torch.Tensor | None:
     """What `quantize` reads or writes for each matrix, in a format that has a scale for all of one."""
-    if format not in ("nvfp4", "fp8_tensor"):
+    if format not in STORED_SCALE_FORMATS:
         if scale is not None:
             raise ValueError(f"scale is given, but {format} computes all of its scales. Leave it out.")
         return None

@@ -6,8 +6,8 @@ import torch
 
 from moesaic._native import lib
 from moesaic._settings.config import PLAIN_FORMATS
-from moesaic._weights.experts import STORED_SCALE_FORMATS, token_dtype
-from moesaic._weights.quantized import QUANTIZED_FORMATS
+from moesaic._weights.experts import token_dtype
+from moesaic._weights.quantized import QUANTIZED_FORMATS, STORED_SCALE_FORMATS
 
 DEFAULT_FORMAT = "nvfp4"
 NO_INPUT_FORMAT = "none"

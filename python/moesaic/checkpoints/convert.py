@@ -7,12 +7,13 @@ from typing import TypeVar, cast
 
 import torch
 
-from moesaic._weights.experts import PLAIN_DTYPES, STORED_SCALE_FORMATS, decode, encode, stored_bytes
+from moesaic._weights.experts import PLAIN_DTYPES, decode, encode, stored_bytes
 from moesaic._weights.matrices import Matrices
 from moesaic._weights.quantized import (
     DEFAULT_GROUP_SIZE,
     GROUP_SIZES,
     INTEGER_FORMATS,
+    STORED_SCALE_FORMATS,
     QuantizedTensor,
     cut_multiple,
     scale_block,

@@ -8,9 +8,15 @@ from moesaic._calls.plan import plan
 from moesaic._modules.linear import Linear
 from moesaic._settings.arguments import as_name
 from moesaic._settings.config import PLAIN_FORMATS
-from moesaic._weights.experts import PLAIN_DTYPES, STORED_SCALE_FORMATS, token_dtype
+from moesaic._weights.experts import PLAIN_DTYPES, token_dtype
 from moesaic._weights.matrices import Matrices
-from moesaic._weights.quantized import INTEGER_FORMATS, QUANTIZED_FORMATS, QuantizedTensor, cut_multiple
+from moesaic._weights.quantized import (
+    INTEGER_FORMATS,
+    QUANTIZED_FORMATS,
+    STORED_SCALE_FORMATS,
+    QuantizedTensor,
+    cut_multiple,
+)
 from moesaic.checkpoints.convert import EVERYTHING, convert, copy_to
 from moesaic.checkpoints.inputs import AUTO, choose_input_format
 from moesaic.checkpoints.modules import StoredModule

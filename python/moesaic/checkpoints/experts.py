@@ -10,8 +10,9 @@ import torch
 
 from moesaic._modules.moe import MoE
 from moesaic._settings.config import PLAIN_FORMATS
-from moesaic._weights.experts import STORED_SCALE_FORMATS, select_expert
+from moesaic._weights.experts import select_expert
 from moesaic._weights.matrices import Matrices
+from moesaic._weights.quantized import STORED_SCALE_FORMATS
 from moesaic.checkpoints.config import ExpertsConfig
 from moesaic.checkpoints.convert import EVERYTHING, convert, stack
 from moesaic.checkpoints.families import Layout, Matrix

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moesaic._weights.experts import STORED_SCALE_FORMATS
-from moesaic._weights.quantized import INTEGER_FORMATS, QuantizedTensor, scale_block
+from moesaic._weights.quantized import INTEGER_FORMATS, STORED_SCALE_FORMATS, QuantizedTensor, scale_block
 from moesaic.checkpoints.convert import members_of
 from moesaic.checkpoints.integers import Integers, as_packed, needs_half_groups, with_half_groups
 from moesaic.checkpoints.modules import StoredModule

@@ -3,7 +3,7 @@
 import torch
 
 from moesaic._calls.plan import plan, spec_of, supports
-from moesaic._weights.experts import STORED_SCALE_FORMATS
+from moesaic._weights.quantized import STORED_SCALE_FORMATS
 
 AUTO = "auto"
 _ADA = 89  # There mma itself has FP8 tensor cores.

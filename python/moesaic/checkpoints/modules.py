@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from moesaic._weights.experts import STORED_SCALE_FORMATS
 from moesaic._weights.matrices import Matrices
-from moesaic._weights.quantized import FP4_DTYPES, UE8M0_DTYPES, QuantizedTensor
+from moesaic._weights.quantized import FP4_DTYPES, STORED_SCALE_FORMATS, UE8M0_DTYPES, QuantizedTensor
 from moesaic.checkpoints.convert import cut
 from moesaic.checkpoints.families import Part
 from moesaic.checkpoints.files import Checkpoint

@@ -12,9 +12,9 @@ import torch
 
 from moesaic._files.json import Fields
 from moesaic._settings.config import PLAIN_FORMATS
-from moesaic._weights.experts import PLAIN_DTYPES, STORED_SCALE_FORMATS
+from moesaic._weights.experts import PLAIN_DTYPES
 from moesaic._weights.matrices import Matrices
-from moesaic._weights.quantized import QuantizedTensor, cut_multiple, scale_block
+from moesaic._weights.quantized import STORED_SCALE_FORMATS, QuantizedTensor, cut_multiple, scale_block
 from moesaic.checkpoints.files import CONFIG_FILE
 from moesaic.checkpoints.integers import Integers
 from moesaic.checkpoints.schemes import (

@@ -8,7 +8,7 @@ import torch
 from moesaic._calls.plan import supports
 from moesaic._native import why_no_gpu
 from moesaic._settings.config import PLAIN_FORMATS
-from moesaic._weights.experts import STORED_SCALE_FORMATS
+from moesaic._weights.quantized import STORED_SCALE_FORMATS
 from moesaic.checkpoints.inputs import has_tensor_cores
 from moesaic.integrations.core.objections import generation_of, why_gpu_is_slower
 from moesaic.integrations.core.settings import Settings

@@ -9,7 +9,7 @@ from moesaic._calls.plan import supports
 from moesaic._modules.moe import MoE
 from moesaic._settings.activation import Activation
 from moesaic._settings.config import MoeConfig
-from moesaic._weights.experts import STORED_SCALE_FORMATS
+from moesaic._weights.quantized import STORED_SCALE_FORMATS
 from moesaic.integrations.core.conventions import Convention
 from moesaic.integrations.core.engine import Engine
 from moesaic.integrations.core.objections import cut_objection, why_experts_are_slower

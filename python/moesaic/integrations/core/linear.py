@@ -10,16 +10,13 @@ import torch
 from moesaic._calls.plan import supports
 from moesaic._modules.linear import Linear
 from moesaic._settings.config import LinearConfig
-from moesaic._weights.experts import STORED_SCALE_FORMATS
 from moesaic._weights.matrices import Matrices
-from moesaic._weights.quantized import quantize
+from moesaic._weights.quantized import STORED_SCALE_FORMATS, quantize
 from moesaic.integrations.core.conventions import FP8_BLOCK, Convention
 from moesaic.integrations.core.engine import Engine
 from moesaic.integrations.core.objections import why_linear_is_slower
 from moesaic.integrations.core.parameters import SourceParameters
 from moesaic.integrations.core.summary import Service
-
-_WHOLE_MATRIX_SCALES = ("nvfp4", "fp8_tensor")  # In these formats, fused matrices stay apart.
 
 
 class LinearShape(NamedTuple):
@@ -81,14 +78,14 @@ class PackedLinear:
 
     def creating(self, layer: Any) -> AbstractContextManager[None]:
         (format, input_format, *_), shape = self.service, self._shape
-        num_parts = len(shape.part_sizes) if format in _WHOLE_MATRIX_SCALES else 1
+        num_parts = len(shape.part_sizes) if format in STORED_SCALE_FORMATS else 1  # Each keeps its scale.
         config = LinearConfig(format, input_format, shape.in_features, shape.out_features, num_parts)
         return self.parameters.creating(layer, config)
 
     def pack(self, layer: Any, name: str) -> Linear:
         """The first call builds the module, and later ones rewrite it in place."""
         with self.parameters.packing(layer, name):
-            parts = self.parts(layer, stay_apart=self.service.format in _WHOLE_MATRIX_SCALES)
+            parts = self.parts(layer, stay_apart=self.service.format in STORED_SCALE_FORMATS)
             scale = self.input_scale(layer)
             if self.module is None:
                 self.module = Linear(
