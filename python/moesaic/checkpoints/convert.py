@@ -69,16 +69,20 @@ def convert(
     # Whole scale blocks are quantised, so that a share inside one gets the whole layer's scale.
     step = _DIVISIBLE_BLOCKS.get(format, 1)
     (outer_rows, rows), (outer_columns, columns) = (
-        _widened(range(size)[part], step) for size, part in zip(matrix.shape, (rows, columns), strict=True)
+        _widened(range(size)[part], step)
+        for size, part in zip(matrix.shape[-2:], (rows, columns), strict=True)
     )
-    stored = matrix[outer_rows, outer_columns]
+    stored = matrix[..., outer_rows, outer_columns]
     if format in PLAIN_DTYPES:
         return as_finite(name, stored, device, PLAIN_DTYPES[format])
-    # Nothing keeps the values, so the CPU quantises them where they lie in the mapped file.
-    is_in_place = device.type == "cpu" and stored.is_cpu and stored.stride(-1) == 1
-    values = stored if is_in_place else copy_to(stored, device)
+    values = stored if is_quantized_in_place(stored, format, device) else copy_to(stored, device)
     quantized = _encode_finite(name, stored, values, format)
     return quantized if step == 1 else cut(name, quantized, rows, columns)
+
+
+def is_quantized_in_place(stored: torch.Tensor, format: str, device: torch.device) -> bool:
+    """Whether `convert` reads the values where they lie in the mapped file, and so holds no copy of them."""
+    return format not in PLAIN_DTYPES and device.type == "cpu" and stored.is_cpu and stored.stride(-1) == 1
 
 
 @cache

@@ -1,8 +1,8 @@
-"""Reads a share of a layer's routed experts, checking and converting one matrix at a time."""
+"""Reads a share of a layer's routed experts, checking and converting a few matrices at a time."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,7 +14,7 @@ from moesaic._weights.experts import select_expert
 from moesaic._weights.matrices import Matrices
 from moesaic._weights.quantized import STORED_SCALE_FORMATS
 from moesaic.checkpoints.config import ExpertsConfig
-from moesaic.checkpoints.convert import EVERYTHING, convert, stack
+from moesaic.checkpoints.convert import EVERYTHING, convert, is_quantized_in_place, stack
 from moesaic.checkpoints.families import Layout, Matrix
 from moesaic.checkpoints.files import Checkpoint
 from moesaic.checkpoints.inputs import AUTO, choose_input_format
@@ -211,26 +211,28 @@ class ExpertsReader:
         return map(in_order_of, self._as_read(role, ids), self._as_read("down", ids))
 
     def _as_read(self, role: str, ids: range) -> Iterator[StoredModule]:
+        matrix: Matrix = getattr(self.layout, role)
+        stacked = None if matrix.is_per_expert else self._read(role)
+        for idx in ids:
+            stored = self._read(role, idx) if stacked is None else _select(stacked, idx)
+            yield stored._replace(place=f"Expert {idx} of {stored.place}")
+
+    def _read(self, role: str, expert_idx: int | None = None) -> StoredModule:
+        """One expert's own module, or the one that holds them all."""
         config = self.config
         matrix: Matrix = getattr(self.layout, role)
         num_rows, k = oriented(role, config.intermediate, config.expert_hidden)
-
-        def read(module: str, *experts: int) -> StoredModule:
-            return read_module(
-                self._checkpoint,
-                config.scheme,
-                module,
-                [*experts, matrix.part.num_parts * num_rows, k],
-                part=matrix.part,
-                is_transposed=matrix.is_transposed,
-                needs_bias=config.has_biases,
-                may_reorder=role == "down",
-            )
-
-        stacked = None if matrix.is_per_expert else read(matrix.module, config.num_experts)
-        for idx in ids:
-            stored = read(matrix.module.format(expert=idx)) if stacked is None else _select(stacked, idx)
-            yield stored._replace(place=f"Expert {idx} of {stored.place}")
+        experts = [config.num_experts] if expert_idx is None else []
+        return read_module(
+            self._checkpoint,
+            config.scheme,
+            matrix.module.format(expert=expert_idx),
+            [*experts, matrix.part.num_parts * num_rows, k],
+            part=matrix.part,
+            is_transposed=matrix.is_transposed,
+            needs_bias=config.has_biases,
+            may_reorder=role == "down",
+        )
 
     def _stacked(self, role: str, format: str, share: Share, advance: Callable[[], None]) -> Matrices:
         def converted() -> Iterator[tuple[str, Matrices]]:
@@ -239,9 +241,25 @@ class ExpertsReader:
                 yield stored.place, convert(stored.place, stored.weights, format, self._device, *part)
                 advance()
 
-        stacked = stack(converted(), len(share.experts))
+        if (stacked := self._converted_at_once(role, format, share)) is None:
+            stacked = stack(converted(), len(share.experts))
+        else:
+            for _ in share.experts:
+                advance()
         self._checkpoint.release()
         return stacked
+
+    def _converted_at_once(self, role: str, format: str, share: Share) -> Matrices | None:
+        """Stacked experts, if that takes no more memory: between small calls, the other threads only spin."""
+        if getattr(self.layout, role).is_per_expert or self.config.scheme.has_integers:
+            return None
+        stored = self._read(role)
+        if isinstance(stored.weights, torch.Tensor):
+            weights = stored.weights[share.experts.start : share.experts.stop]
+            if is_quantized_in_place(weights, format, self._device):
+                with suppress(ValueError):  # One at a time, the same error names its expert.
+                    return convert(stored.place, weights, format, self._device, *cuts(role, share.channels))
+        return None
 
     def _biases(self, role: str, share: Share) -> torch.Tensor | None:
         if not any(facts.has_bias for facts in self._facts[role]) or (role == "down" and self._tp.rank > 0):

@@ -45,8 +45,8 @@ def load_moe(
         folder_or_hub_id: A folder with config.json and safetensors files, or a name such as
             "Qwen/Qwen3-30B-A3B". From the hub, only the files that hold the share are downloaded.
         layer: The layer's index in the model, from 0.
-        format: What the routed experts are converted to, one matrix at a time: a quantised format, "bf16"
-            or "fp16". None keeps the stored one. Naming another quantises quantised weights again.
+        format: What the routed experts are converted to as they are read: a quantised format, "bf16" or
+            "fp16". None keeps the stored one. Naming another quantises quantised weights again.
         input_format: What the input of each of their GEMMs is rounded to. "auto" is the checkpoint's own
             where the device has tensor cores for it, and otherwise None. "nvfp4" and "fp8_tensor" need the
             checkpoint's calibrated scales.

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 import moesaic as ms
 from moesaic._reference import relative_l2
 from moesaic._weights.experts import decode, encode, token_dtype
+from moesaic._weights.quantized import QUANTIZED_FORMATS
 from moesaic.checkpoints.files import Checkpoint
 from moesaic.checkpoints.share import Split, find_share
 from support.tiny_models import HIDDEN, NUM_EXPERTS, expert_block, granite, qwen3, save
@@ -187,6 +188,19 @@ def test_nothing_outside_the_share_of_a_stacked_tensor_is_used(models, format, t
     for other, expert_idx in (({"tp": (0, 2)}, 2), ({"ep": (2, 3)}, 4)):
         with pytest.raises(ValueError, match=f"Expert {expert_idx} of .* holds NaN"):
             load(tmp_path, **ours | other)
+
+
+@pytest.mark.parametrize("format", QUANTIZED_FORMATS)
+@pytest.mark.parametrize("share", [{}, {"tp": (1, 3), "ep": (1, 2)}, {"tp": (1, 4)}], ids=str)
+def test_stacked_experts_are_quantised_at_once_as_they_would_be_singly(models, format, share, monkeypatch):
+    def packed():
+        return load(models["granite"][1], format=format, **share).experts.packed
+
+    with monkeypatch.context() as patch:
+        patch.delattr("moesaic.checkpoints.experts.stack")
+        at_once = packed()
+    monkeypatch.setattr("moesaic.checkpoints.experts.is_quantized_in_place", lambda *_: False)
+    assert torch.equal(at_once, packed())
 
 
 @pytest.mark.parametrize(
