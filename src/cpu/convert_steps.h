@@ -20,16 +20,6 @@ constexpr bool has_outer_scales(const Quantizer& quantizer) {
          (is_integer(out.format) && out.block.log2_columns == ScaleBlock::kWhole);
 }
 
-// Of the block that holds this weight.
-constexpr void store_scale(const MatrixStack& out, StackIndex weight, const BlockScale& scale) {
-  const StackIndex block = out.block_of(weight);
-  switch (out.scales.dtype) {
-    case DType::kFp32: out.scales.at<float>(block) = scale.value; break;
-    case DType::kBf16: out.scales.at<uint16_t>(block) = static_cast<uint16_t>(scale.code); break;
-    default: out.scales.at<uint8_t>(block) = static_cast<uint8_t>(scale.code);
-  }
-}
-
 // The packings for 16-bit tokens.
 constexpr bool has_pack_loop(Packing packing) {
   return !takes_rounded_inputs(packing) && !is_row_major(packing);

@@ -4,7 +4,6 @@
 // 8w + 7. Of four-bit codes, lane i takes bytes i and i + 4 of those. Of eight-bit ones, 2i and 2i + 1.
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdint>
@@ -116,31 +115,12 @@ StepMasks add_nvfp4_scales(const RowOfAtom& row, Nvfp4::Atom& atom) {
   return {.kept = bits_as<FourWords>(FourWords{scales[0], scales[1], scales[2], scales[3]} != 0)};
 }
 
-template <class Weights, bool kIsOdd>
-StepMasks add_mx_scales(const RowOfAtom& row, typename Weights::Atom& atom) {
-  constexpr int kNoBits = -Weights::kCodeShift;
-  for (int block_idx = 0; block_idx < kAtomK / Weights::kWeightsPerScale; ++block_idx) {
-    const int byte = std::clamp(row.scale_byte(block_idx * Weights::kWeightsPerScale), kNoBits + 1,
-                                int{Weights::kMaxScaleByte});
-    atom.scales[row.pair_idx()] |=
-        Weights::pack_scales(kIsOdd ? kNoBits : byte, kIsOdd ? byte : kNoBits, block_idx);
-  }
-  return {};
-}
-
-template <class Weights, bool kIsOdd>
+template <class Weights>
 StepMasks add_integer_scales(const RowOfAtom& row, typename Weights::Atom& atom) {
-  constexpr int kBits = Weights::kBitsPerCode, kHalf = kIsOdd ? 16 : 0;
-  auto& scales = atom.scales[row.pair_idx()];
   std::array<uint32_t, Weights::kAtomGroups> kept, flipped;
   for (int idx = 0; idx < Weights::kAtomGroups; ++idx) {
-    const IntegerGroup<kBits> group(row, idx * Weights::kGroupSteps * kStepK);
-    if constexpr (kBits == 4) {
-      scales[idx] |= (group.zero() << 12 | group.scale_bits()) << kHalf;
-    } else {
-      scales.scales[idx] |= (group.scale_bits() | (Weights::kScaleExponents & 0xFFFF)) << kHalf;
-      scales.zeros |= group.zero() << (kHalf + 8 * idx);
-    }
+    const IntegerGroup<Weights::kBitsPerCode> group(row, idx * Weights::kGroupSteps * kStepK);
+    Weights::add_group_scale(group, idx, row.idx() % 2 * 16, atom.scales[row.pair_idx()]);
     kept[idx] = group.is_kept() ? ~0U : 0, flipped[idx] = group.is_flipped() ? ~0U : 0;
   }
   const auto by_step = [](const auto& groups) {
@@ -161,11 +141,11 @@ void pack_whole_atoms(const PackRows& pass, StackIndex first, int packed_row) {
     const RowOfAtom row(matrices, first, packed_row % kStripRows, scale_offset);
     StepMasks masks;
     if constexpr (kIsInteger<Weights>) {
-      masks = add_integer_scales<Weights, kIsOdd>(row, *atom);
+      masks = add_integer_scales<Weights>(row, *atom);
     } else if constexpr (Weights::kPacking == Packing::kNvfp4) {
       masks = add_nvfp4_scales<kIsOdd>(row, *atom);
     } else if constexpr (Weights::kPacking != Packing::kFp8) {
-      masks = add_mx_scales<Weights, kIsOdd>(row, *atom);
+      Weights::add_scales(row, *atom);
     } else if (row.pair_idx() == 0) {
       AtomScales& scales = gemm.atom_scales(strip_idx, static_cast<int>(first.column / kAtomK));
       (kIsOdd ? scales.odd : scales.even) = matrices.format == Format::kFp8Block ? matrices.scale(first) : 1;
@@ -174,7 +154,7 @@ void pack_whole_atoms(const PackRows& pass, StackIndex first, int packed_row) {
   }
 }
 
-inline void pack_row(const PackRows& pass, StackIndex first, int packed_row) {
+[[gnu::flatten]] inline void pack_row(const PackRows& pass, StackIndex first, int packed_row) {
   with_packing(pass.layout.atom.packing, [&]<class Weights> {
     if constexpr (has_pack_loop(Weights::kPacking)) {
       packed_row % 2 == 1 ? pack_whole_atoms<Weights, true>(pass, first, packed_row)

@@ -44,7 +44,7 @@ void quantize_tile(const Quantizer& quantizer, const ConvertSteps& steps, ScaleB
   const BlockScale scale = is_integer(out.format)
                                ? integer_scale(out.middle_code(), amax)
                                : block_scale(quantizer.rule, amax, out.global_scale(first.matrix));
-  if (!quantizer.has_matrix_scale()) store_scale(out, first, scale);
+  if (!quantizer.has_matrix_scale()) quantizer.write_scale(first, scale);
   for_each_part([&](RowPart part) { steps.quantize(quantizer, part, scale); });
 }
 

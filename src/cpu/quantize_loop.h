@@ -50,7 +50,7 @@ void for_each_value(const StridedStack& values, RowPart part, const auto& visit)
   });
 }
 
-inline uint32_t find_amax_bits(const StridedStack& values, RowPart part) {
+[[gnu::flatten]] inline uint32_t find_amax_bits(const StridedStack& values, RowPart part) {
   uint32_t bits = 0;
   for_each_value(values, part, [&](int64_t, float value) { bits = std::max(bits, magnitude_bits(value)); });
   return bits;
@@ -111,14 +111,15 @@ void scale_blocks(const MatrixStack& out, StackIndex first, Piece& piece) {
 }
 
 // For groups of integers that lie within a piece. It writes their scales.
-inline void scale_groups(const MatrixStack& out, StackIndex first, Piece& piece) {
+inline void scale_groups(const Quantizer& quantizer, StackIndex first, Piece& piece) {
+  const MatrixStack& out = quantizer.out;
   const int size = static_cast<int>(out.block.columns());
   piece.units.fill(1), piece.by_reciprocal = false;
   for (int k = 0; k < piece.length; k += size) {
     uint32_t bits = 0;
     for (int idx = k; idx < k + size; ++idx) bits = std::max(bits, magnitude_bits(piece.values[idx]));
     const BlockScale scale = integer_scale(out.middle_code(), std::bit_cast<float>(bits));
-    store_scale(out, {first.matrix, first.row, first.column + k}, scale);
+    quantizer.write_scale({first.matrix, first.row, first.column + k}, scale);
     std::fill_n(&piece.units[k / kRunLength], size / kRunLength, scale.unit);
   }
 }
@@ -200,7 +201,8 @@ inline void write_any_codes(const MatrixStack& out, StackIndex first, Piece& pie
   }
 }
 
-inline void quantize_part(const Quantizer& quantizer, RowPart part, const BlockScale& scale) {
+[[gnu::flatten]] inline void quantize_part(const Quantizer& quantizer, RowPart part,
+                                           const BlockScale& scale) {
   const MatrixStack& out = quantizer.out;
   const bool has_inner_scales = !has_outer_scales(quantizer);
   const int padding_step =
@@ -217,7 +219,7 @@ inline void quantize_part(const Quantizer& quantizer, RowPart part, const BlockS
     if (!has_inner_scales) {
       piece.units.fill(scale.unit), piece.by_reciprocal = scale.by_reciprocal;
     } else if (is_integer(out.format)) {
-      scale_groups(out, first, piece);
+      scale_groups(quantizer, first, piece);
     } else if (out.format == Format::kNvfp4) {
       scale_blocks<InputFormat::kNvfp4>(out, first, piece);
     } else if (out.format == Format::kMxfp4) {

@@ -117,10 +117,15 @@ struct Int4By : IntegersAsBf16<4, kGroup> {
     return words[step / Base::kGroupSteps] >> 12 & 0x000F000F;
   }
 
+  // `half` is the bit at which the row's half of a word starts.
+  static constexpr void add_group_scale(const IntegerGroup<4>& group, int idx, int half, LaneScales& words) {
+    words[idx] |= (group.zero() << 12 | group.scale_bits()) << half;
+  }
+
   static constexpr void pack(const RowOfAtom& row, Atom& atom) {
     for (int idx = 0; idx < Base::kAtomGroups; ++idx) {
       const IntegerGroup<4> group(row, idx * kGroup);
-      atom.scales[row.pair_idx()][idx] |= (group.zero() << 12 | group.scale_bits()) << row.idx() % 2 * 16;
+      add_group_scale(group, idx, row.idx() % 2 * 16, atom.scales[row.pair_idx()]);
       Base::add_group_codes(row, group, idx, atom.codes);
     }
   }
@@ -157,12 +162,16 @@ struct Int8 : IntegersAsBf16<8, 32> {
     return byte_of_halves(words.zeros, step / kGroupSteps);
   }
 
+  static constexpr void add_group_scale(const IntegerGroup<8>& group, int idx, int half, LaneScales& words) {
+    words.scales[idx] |= (group.scale_bits() | (kScaleExponents & 0xFFFF)) << half;
+    words.zeros |= group.zero() << (half + 8 * idx);
+  }
+
   static constexpr void pack(const RowOfAtom& row, Atom& atom) {
     const int half = row.idx() % 2 * 16;
     for (int idx = 0; idx < kAtomGroups; ++idx) {
       const IntegerGroup<8> group(row, idx * kGroupSteps * kStepK);
-      atom.scales[row.pair_idx()].scales[idx] |= (group.scale_bits() | (kScaleExponents & 0xFFFF)) << half;
-      atom.scales[row.pair_idx()].zeros |= group.zero() << (half + 8 * idx);
+      add_group_scale(group, idx, half, atom.scales[row.pair_idx()]);
       add_group_codes(row, group, idx, atom.codes);
     }
   }

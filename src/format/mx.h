@@ -44,13 +44,17 @@ struct Mx : Codes {
   }
 
   // The checks leave the clamp only blocks of zeros, and weights too small for BF16.
-  static constexpr void pack(const RowOfAtom& row, Atom& atom) {
+  static constexpr void add_scales(const RowOfAtom& row, Atom& atom) {
     constexpr int kNoBits = -Codes::kCodeShift;
     for (int k = 0; k < kAtomK && row.has(k); k += kWeightsPerScale) {
       const int byte = std::clamp(row.scale_byte(k), kNoBits + 1, int{kMaxScaleByte});
       atom.scales[row.pair_idx()] |=
           pack_scales(row.is_odd() ? kNoBits : byte, row.is_odd() ? byte : kNoBits, k / kWeightsPerScale);
     }
+  }
+
+  static constexpr void pack(const RowOfAtom& row, Atom& atom) {
+    add_scales(row, atom);
     add_codes<Codes>(row, atom.codes);
   }
 };

@@ -120,6 +120,17 @@ struct Quantizer {
     });
   }
 
+  // Of the block that holds this weight.
+  constexpr void write_scale(StackIndex weight, const BlockScale& scale) const {
+    if (out.scales.dtype == DType::kFp32) {
+      out.scales.at<float>(out.block_of(weight)) = scale.value;
+    } else if (out.scales.dtype == DType::kBf16) {
+      out.scales.at<uint16_t>(out.block_of(weight)) = static_cast<uint16_t>(scale.code);
+    } else {
+      out.scales.at<uint8_t>(out.block_of(weight)) = static_cast<uint8_t>(scale.code);
+    }
+  }
+
   // Writes the run's codes, and its block's scale if it is the block's first.
   constexpr void write(StackIndex run, const Run& run_values, uint32_t block_amax_bits,
                        float matrix_scale) const {
@@ -127,15 +138,7 @@ struct Quantizer {
     const BlockScale scale = is_integer(out.format) ? integer_scale(out.middle_code(), amax)
                                                     : block_scale(rule, amax, matrix_scale);
     const StackIndex first = start_of(run);
-    if (out.scales.is_present() && starts_block(first)) {
-      if (out.scales.dtype == DType::kFp32) {
-        out.scales.at<float>(out.block_of(first)) = scale.value;
-      } else if (out.scales.dtype == DType::kBf16) {
-        out.scales.at<uint16_t>(out.block_of(first)) = static_cast<uint16_t>(scale.code);
-      } else {
-        out.scales.at<uint8_t>(out.block_of(first)) = static_cast<uint8_t>(scale.code);
-      }
-    }
+    if (out.scales.is_present() && starts_block(first)) write_scale(first, scale);
     const int length = out.length_of(run);
     if (length <= 0) return;
 
